@@ -1,0 +1,50 @@
+"""`spec.data`: where the samples come from."""
+
+from typing import Annotated, Self
+
+from pydantic import Field, StrictBool, model_validator
+
+from outlast_api.schema import Count, Number, Section, Text, field_error
+
+MAX_SOURCES = 256
+
+
+class Source(Section):
+    """Documents or token shards."""
+
+    uri: Text
+    """A file, folder or glob, as a path or any fsspec URI. A relative path starts at the job
+    file's folder."""
+    name: Text | None = None
+    """A label for messages."""
+    weight: Annotated[Number, Field(gt=0)] | None = None
+    """This source's share of the samples, relative to the others. Give it for every source or
+    for none. Default: by size."""
+    text_field: Text = "text"
+    """The key or column that holds a document, in JSON lines and Parquet."""
+
+
+class DataSpec(Section):
+    """What the model trains on."""
+
+    sources: Annotated[list[Source], Field(min_length=1, max_length=MAX_SOURCES)]
+    """The training data."""
+    validation: Annotated[list[Source], Field(max_length=MAX_SOURCES)] = []
+    """Held-out data, on which the validation loss is measured."""
+    sequence_length: Annotated[Count, Field(le=1_048_576)] = 4096
+    """Tokens in one sample."""
+    mask_between_documents: StrictBool = False
+    """Whether a token attends only to its own document, with positions that restart in each."""
+
+    @model_validator(mode="after")
+    def _check_sources(self) -> Self:
+        for key, sources in ("sources", self.sources), ("validation", self.validation):
+            weighted = any(source.weight for source in sources)
+            names = [source.name for source in sources]
+            for index, source in enumerate(sources):
+                if weighted and source.weight is None:
+                    message = "give a weight for every source or for none"
+                    raise field_error(f"{key}[{index}].weight", message)
+                if source.name and source.name in names[:index]:
+                    raise field_error(f"{key}[{index}].name", f"{source.name} is used twice")
+        return self

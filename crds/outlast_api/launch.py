@@ -1,0 +1,61 @@
+"""How a head or a node is started, by the operator and by `outlast run` alike.
+
+Settings travel in environment variables. Both processes exit with 0 after SIGTERM, once the
+job's state is saved. A supervisor whose job has ended keeps answering until then.
+"""
+
+from collections.abc import Mapping
+from typing import Self
+
+from outlast_api.schema import Record
+
+SUPERVISOR_MODULE = "outlast_runtime.supervisor"
+AGENT_MODULE = "outlast_runtime.agent"
+
+CONTROL_PORT = 8470
+"""Serves `POST /report` and the agents, to callers with `Authorization: Bearer TOKEN`."""
+METRICS_PORT = 8471
+"""Serves `/metrics` and `/healthz` to anyone."""
+RAY_PORT = 6379
+
+
+def variable(setting: str) -> str:
+    return f"OUTLAST_{setting.upper()}"
+
+
+class Settings(Record):
+    token: str
+    """The job's secret, for Outlast's ports and for Ray."""
+    address: str
+    """The IP address on which this process listens, and at which the others reach it."""
+
+    def to_environment(self) -> dict[str, str]:
+        return {variable(name): str(value) for name, value in self if value is not None}
+
+    @classmethod
+    def from_environment(cls, environment: Mapping[str, str]) -> Self:
+        present = [name for name in cls.model_fields if variable(name) in environment]
+        return cls.model_validate({name: environment[variable(name)] for name in present})
+
+
+class HeadSettings(Settings):
+    job: str
+    """The job resource, as JSON."""
+    checkpoint_seen: int | None = None
+    """A checkpoint's step that the job has reported. If the output then holds no checkpoint,
+    the job fails rather than start again from step 0."""
+    control_port: int = CONTROL_PORT
+    metrics_port: int = METRICS_PORT
+    ray_port: int = RAY_PORT
+
+
+class NodeSettings(Settings):
+    node: str
+    """Unique among the job's nodes, and never used again: on Kubernetes, the pod's name."""
+    supervisor: str
+    """`http://HOST:CONTROL_PORT`. It may be down or not resolve yet; the agent keeps trying."""
+    snapshot_folder: str = "/dev/shm/outlast"
+    first_gpu: int = 0
+    """Where this node's GPUs start among the visible ones, when nodes share a machine."""
+    threads: int | None = None
+    """CPU threads for all of this node's workers. Default: the cores it may use."""

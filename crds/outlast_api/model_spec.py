@@ -1,0 +1,126 @@
+"""`spec.model`: a preset or a shape, and the tokenizer."""
+
+from dataclasses import dataclass
+from typing import Annotated, Literal, Self
+
+from pydantic import Field, model_validator
+
+from outlast_api.architecture import Architecture
+from outlast_api.schema import Count, Number, Section, Text, field_error
+
+BYTE_TOKENIZER = "bytes"
+
+
+def _round_up(value: int, multiple: int) -> int:
+    return -(-value // multiple) * multiple
+
+
+class Shape(Section):
+    """The sizes of a decoder."""
+
+    layers: Annotated[Count, Field(le=1024)]
+    """Decoder layers."""
+    hidden_size: Annotated[Count, Field(le=131_072)]
+    """Width of the residual stream."""
+    heads: Annotated[Count, Field(le=1024)]
+    """Attention heads. hiddenSize / heads must be an even number."""
+    kv_heads: Count | None = None
+    """Key and value heads; must divide heads. Default: heads."""
+    ffn_size: Annotated[Count, Field(le=1_048_576)] | None = None
+    """Width of the feed-forward block. Default: 8/3 of hiddenSize, rounded up to 256."""
+    vocab_size: Annotated[Count, Field(le=4_194_304)] | None = None
+    """Rows of the embedding. Default: the tokenizer's size, rounded up to 128."""
+
+    @property
+    def kv_heads_or_default(self) -> int:
+        return self.kv_heads or self.heads
+
+    @property
+    def ffn_size_or_default(self) -> int:
+        return self.ffn_size or _round_up(-(-8 * self.hidden_size // 3), 256)
+
+    @model_validator(mode="after")
+    def _check_heads(self) -> Self:
+        if self.hidden_size % (2 * self.heads):
+            raise field_error(
+                "heads",
+                f"{self.heads} heads do not split hiddenSize {self.hidden_size} "
+                "into heads of an even size",
+            )
+        if self.heads % self.kv_heads_or_default:
+            raise field_error("kvHeads", f"{self.kv_heads} does not divide heads ({self.heads})")
+        return self
+
+
+@dataclass(frozen=True)
+class Preset:
+    shape: Shape
+    global_batch_size: int | None = None
+    learning_rate: float | None = None
+
+
+def _shape(layers: int, width: int, heads: int, kv_heads: int, vocab: int | None = None) -> Shape:
+    return Shape.model_construct(
+        layers=layers, hidden_size=width, heads=heads, kv_heads=kv_heads, vocab_size=vocab
+    )
+
+
+PresetName = Literal["tiny", "small", "medium", "deepseek-llm-7b", "deepseek-llm-67b"]
+
+# `small` and `medium` are the first two shapes of the paper's scaling study.
+PRESETS: dict[PresetName, Preset] = {
+    "tiny": Preset(_shape(4, 128, 4, 2)),
+    "small": Preset(_shape(8, 512, 8, 8)),
+    "medium": Preset(_shape(12, 768, 12, 12)),
+    "deepseek-llm-7b": Preset(_shape(30, 4096, 32, 32, 102_400), 2304, 4.2e-4),
+    "deepseek-llm-67b": Preset(_shape(95, 8192, 64, 8, 102_400), 4608, 3.2e-4),
+}
+
+
+class ModelSpec(Section):
+    """The model to train. Give either preset or shape."""
+
+    preset: PresetName | None = None
+    """A named shape. The DeepSeek presets also bring their batch size and learning rate."""
+    shape: Shape | None = None
+    """The sizes of a model of your own."""
+    tokenizer: Text | None = None
+    """A tokenizer.json, a folder that holds one, or `bytes`, which needs no file. Default:
+    `bytes` for text, and none for token shards."""
+    end_token: Text | None = None
+    """The token that ends each document. Default: the tokenizer's own."""
+    rope_base: Annotated[Number, Field(gt=1)] = 10000.0
+    """Base of the rotary position embedding."""
+    norm_epsilon: Annotated[Number, Field(gt=0)] = 1e-6
+    """Epsilon of RMSNorm."""
+    init_std: Annotated[Number, Field(gt=0)] = 0.006
+    """Standard deviation of the initial weights."""
+
+    @model_validator(mode="after")
+    def _check_one_origin(self) -> Self:
+        if (self.preset is None) == (self.shape is None):
+            raise ValueError("give exactly one of preset and shape")
+        return self
+
+    @property
+    def as_preset(self) -> Preset:
+        """The named preset, or the given shape as one."""
+        if self.shape:
+            return Preset(self.shape)
+        assert self.preset
+        return PRESETS[self.preset]
+
+    def architecture(self, tokenizer_size: int = 0) -> Architecture:
+        """`tokenizer_size` matters only to a shape that has no vocabSize."""
+        shape = self.as_preset.shape
+        return Architecture(
+            layers=shape.layers,
+            hidden_size=shape.hidden_size,
+            heads=shape.heads,
+            kv_heads=shape.kv_heads_or_default,
+            ffn_size=shape.ffn_size_or_default,
+            vocab_size=shape.vocab_size or _round_up(tokenizer_size, 128),
+            rope_base=self.rope_base,
+            norm_epsilon=self.norm_epsilon,
+            init_std=self.init_std,
+        )

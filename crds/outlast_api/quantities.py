@@ -1,0 +1,51 @@
+"""Token counts such as `2T` and durations such as `5m`."""
+
+import re
+from decimal import Decimal
+from typing import Annotated, Any
+
+from pydantic import AfterValidator, BeforeValidator, Field, WithJsonSchema
+
+TOKENS_PATTERN = r"^([0-9]+(\.[0-9]+)?)([KMBT]?)$"
+DURATION_PATTERN = r"^([0-9]+(\.[0-9]+)?(ms|s|m|h))+$"
+
+_TOKEN_UNITS = {"": 1, "K": 10**3, "M": 10**6, "B": 10**9, "T": 10**12}
+_SECONDS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600}
+
+
+def parse_tokens(given: Any) -> int:
+    match = re.match(TOKENS_PATTERN, f"{given:f}" if isinstance(given, float) else str(given))
+    if not match:
+        raise ValueError(f"expected a count such as 500000, 300M, 1.5B or 2T, not {given!r}")
+    return int(Decimal(match[1]) * _TOKEN_UNITS[match[3]])
+
+
+def parse_seconds(duration: str) -> float:
+    parts = re.findall(r"([0-9.]+)([a-z]+)", duration)
+    return sum(float(amount) * _SECONDS[unit] for amount, unit in parts)
+
+
+def _check_duration(given: Any) -> Any:
+    if not isinstance(given, str) or not re.match(DURATION_PATTERN, given):
+        raise ValueError(f"expected a duration such as 30s, 5m or 1h30m, not {given!r}")
+    return given
+
+
+def _check_positive(duration: str) -> str:
+    if parse_seconds(duration) <= 0:
+        raise ValueError("must be longer than zero")
+    return duration
+
+
+Tokens = Annotated[
+    int,
+    Field(ge=1, le=10**16),
+    BeforeValidator(parse_tokens),
+    WithJsonSchema({"anyOf": [{"type": "integer"}, {"type": "string"}], "pattern": TOKENS_PATTERN}),
+]
+Duration = Annotated[
+    str,
+    BeforeValidator(_check_duration),
+    AfterValidator(_check_positive),
+    WithJsonSchema({"type": "string", "pattern": DURATION_PATTERN}),
+]

@@ -1,0 +1,50 @@
+"""Base classes of everything that is written as JSON or YAML."""
+
+import difflib
+from typing import Annotated, Any
+
+from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic.alias_generators import to_camel
+from pydantic_core import PydanticCustomError
+
+# Strict, so that `steps: true` is an error here as it is in Kubernetes.
+Count = Annotated[int, Field(strict=True, ge=1)]
+Natural = Annotated[int, Field(strict=True, ge=0)]
+Number = Annotated[float, Field(strict=True, allow_inf_nan=False)]
+Text = Annotated[str, Field(min_length=1, max_length=4096)]
+
+
+class Record(BaseModel):
+    """An immutable value with snake_case attributes and camelCase keys."""
+
+    model_config = ConfigDict(
+        alias_generator=to_camel,
+        validate_by_name=True,
+        serialize_by_alias=True,
+        frozen=True,
+        use_attribute_docstrings=True,
+        defer_build=True,
+    )
+
+
+class Section(Record):
+    """A part of a job file. Its attributes' docstrings become the CRD's descriptions."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_unknown_fields(cls, given: Any) -> Any:
+        if not isinstance(given, dict):
+            return given
+        known = [field.alias or name for name, field in cls.model_fields.items()]
+        for key in given:
+            if key not in known:
+                nearest = difflib.get_close_matches(str(key), known, n=1)
+                hint = f"did you mean {nearest[0]}?" if nearest else f"expected {', '.join(known)}"
+                raise field_error(str(key), f"unknown field; {hint}")
+        # Kubernetes drops a null field, so that its default applies.
+        return {key: value for key, value in given.items() if value is not None}
+
+
+def field_error(path: str, message: str) -> PydanticCustomError:
+    """An error about the field at `path`, below the section whose validator raises it."""
+    return PydanticCustomError("field", "{message}", {"path": path, "message": message})

@@ -1,0 +1,94 @@
+"""`spec.training`: the length of the run, its schedule and its optimizer."""
+
+from itertools import pairwise
+from typing import Annotated, Literal, Self
+
+from pydantic import Field, model_validator
+
+from outlast_api.quantities import Tokens
+from outlast_api.schema import Count, Natural, Number, Section, field_error
+
+Precision = Literal["bf16", "fp32"]
+Share = Annotated[Number, Field(ge=0, le=1)]
+Beta = Annotated[Number, Field(ge=0, lt=1)]
+
+
+class DecayPoint(Section):
+    """One drop of the multiStep schedule."""
+
+    at: Annotated[Number, Field(gt=0, lt=1)]
+    """The share of the run after which the rate drops."""
+    factor: Share
+    """The new rate, as a share of the peak."""
+
+
+class Schedule(Section):
+    """How the learning rate moves from step to step."""
+
+    type: Literal["multiStep", "cosine", "constant"] = "multiStep"
+    """What follows the warm-up."""
+    warmup_steps: Natural | None = None
+    """Steps of linear warm-up. Default: 2000, or a tenth of a run shorter than 20,000 steps."""
+    decay_points: Annotated[list[DecayPoint], Field(max_length=32)] = [
+        DecayPoint.model_construct(at=0.8, factor=0.316),
+        DecayPoint.model_construct(at=0.9, factor=0.1),
+    ]
+    """The drops of multiStep, in order."""
+    final_factor: Share = 0.1
+    """Where cosine ends, as a share of the peak."""
+
+    @model_validator(mode="after")
+    def _check_order(self) -> Self:
+        if any(earlier.at >= later.at for earlier, later in pairwise(self.decay_points)):
+            raise field_error("decayPoints", "each point must come after the one before it")
+        return self
+
+
+class Optimizer(Section):
+    """AdamW's settings."""
+
+    beta1: Beta = 0.9
+    """Decay of the first moment."""
+    beta2: Beta = 0.95
+    """Decay of the second moment."""
+    epsilon: Annotated[Number, Field(gt=0)] = 1e-8
+    """Added to the root of the second moment."""
+    weight_decay: Annotated[Number, Field(ge=0)] = 0.1
+    """Decoupled weight decay, on every matrix and on no norm weight."""
+    gradient_clip: Annotated[Number, Field(gt=0)] = 1.0
+    """The largest global gradient norm that reaches the optimizer."""
+
+
+class TrainingSpec(Section):
+    """How long and how to train. Give exactly one of tokens, steps and epochs."""
+
+    tokens: Tokens | None = None
+    """Tokens to train on, rounded up to whole steps. K, M, B and T are powers of 1,000."""
+    steps: Annotated[Count, Field(le=10**9)] | None = None
+    """Optimizer steps to take."""
+    epochs: Annotated[Number, Field(gt=0, le=10**6)] | None = None
+    """The length as a multiple of the size of all sources, rounded up to whole steps."""
+    global_batch_size: Annotated[Count, Field(le=1_048_576)] | None = None
+    """Sequences in a step, on any number of nodes. Default: the preset's, else the scaling
+    law's."""
+    learning_rate: Annotated[Number, Field(gt=0)] | None = None
+    """The peak learning rate. Default: the preset's, else the scaling law's."""
+    schedule: Schedule = Schedule.model_construct()
+    """How the learning rate moves from step to step."""
+    optimizer: Optimizer = Optimizer.model_construct()
+    """AdamW's settings."""
+    precision: Precision = "bf16"
+    """The precision of compute. Master weights, gradients and moments are always fp32."""
+    seed: Annotated[Natural, Field(le=2**53)] = 0
+    """Decides the initial weights and the sample order."""
+    validation_every: Count | None = None
+    """Steps between two measurements of the validation loss; the last step has one too.
+    Default: a tenth of the run, and at most 1000."""
+    validation_samples: Annotated[Count, Field(le=1_048_576)] | None = None
+    """Sequences in one measurement, always the same ones. Default: one global batch."""
+
+    @model_validator(mode="after")
+    def _check_one_length(self) -> Self:
+        if [self.tokens, self.steps, self.epochs].count(None) != 2:
+            raise ValueError("give exactly one of tokens, steps and epochs")
+        return self

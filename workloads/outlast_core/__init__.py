@@ -1,0 +1,1 @@
+"""What a job means and stores. Loads neither torch nor Ray."""

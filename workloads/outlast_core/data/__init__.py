@@ -1,0 +1,1 @@
+"""Readers, token shards and the sample order."""

@@ -1,0 +1,1 @@
+"""What a job stores: its log, checkpoints and history."""

@@ -1,0 +1,1 @@
+"""What to do next, decided from events and time with no I/O."""

@@ -1,0 +1,151 @@
+"""Files at any fsspec URI, with writes that are whole or absent."""
+
+import os
+import shutil
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import IO, Any
+
+import fsspec
+from fsspec.implementations.local import LocalFileSystem
+
+# S3 allows 10,000 parts, so this bounds a file at about 330 GB.
+_PART_BYTES = 32 * 2**20
+
+
+class StoreUnavailableError(Exception):
+    """A store did not answer, or answered with an error that may pass."""
+
+
+def locate(uri: str) -> tuple[Any, str]:
+    """The file system of `uri`, and its path there."""
+    if "://" not in uri:
+        return LocalFileSystem(), os.path.abspath(uri)
+    # A cached listing would hide what other processes write.
+    fs, path = fsspec.core.url_to_fs(uri, use_listings_cache=False)
+    return fs, path
+
+
+def is_local(uri: str) -> bool:
+    return isinstance(locate(uri)[0], LocalFileSystem)
+
+
+def join(uri: str, *names: str) -> str:
+    return "/".join([uri.rstrip("/"), *names])
+
+
+def read(uri: str, start: int | None = None, end: int | None = None) -> bytes:
+    """Raises FileNotFoundError only if the store says that there is no such file."""
+    fs, path = locate(uri)
+    with reaching(uri):
+        return bytes(fs.cat_file(path, start=start, end=end))
+
+
+def names(folder: str) -> list[str]:
+    """What a folder holds, sorted; nothing if it does not exist."""
+    fs, path = locate(folder)
+    try:
+        with reaching(folder):
+            paths = fs.ls(path, detail=False)
+    except FileNotFoundError:
+        return []
+    inside = (entry.rstrip("/") for entry in paths if entry.rstrip("/") != path.rstrip("/"))
+    return sorted({entry.rsplit("/", 1)[-1] for entry in inside})
+
+
+@contextmanager
+def writing(uri: str) -> Iterator[IO[bytes]]:
+    """A file that appears at `uri` only if the block ends without an error."""
+    fs, path = locate(uri)
+    with reaching(uri):
+        if isinstance(fs, LocalFileSystem):
+            with _local_draft(Path(path), replace=True) as draft:
+                yield draft
+            return
+        file = fs.open(path, "wb", block_size=_PART_BYTES)
+        try:
+            yield file
+            file.close()
+        except BaseException:
+            # Closing, even by the garbage collector, would publish a short object.
+            file.closed = True
+            file.discard()
+            raise
+
+
+def write(uri: str, content: bytes) -> None:
+    with writing(uri) as file:
+        file.write(content)
+
+
+def upload(source: Path, uri: str) -> None:
+    with source.open("rb") as original, writing(uri) as copy:
+        shutil.copyfileobj(original, copy, _PART_BYTES)
+
+
+def create(uri: str, content: bytes) -> bool:
+    """Writes `uri` only if it is absent. Returns whether it then holds `content`."""
+    fs, path = locate(uri)
+    try:
+        with reaching(uri):
+            if isinstance(fs, LocalFileSystem):
+                with _local_draft(Path(path), replace=False) as draft:
+                    draft.write(content)
+            else:
+                fs.pipe_file(path, content, mode="create")
+    except (StoreUnavailableError, FileNotFoundError) as error:
+        # Stores word a refusal in many ways, and a write whose answer was lost may have landed.
+        try:
+            return read(uri) == content
+        except FileNotFoundError:
+            raise error from None
+    return True
+
+
+def remove(uri: str) -> None:
+    """Removes a file, or a folder with all that it holds."""
+    fs, path = locate(uri)
+    with reaching(uri):
+        if isinstance(fs, LocalFileSystem):
+            if fs.exists(path):
+                fs.rm(path, recursive=True)
+            return
+        # One by one, because s3fs's bulk delete swallows errors.
+        for file in fs.find(path):
+            fs.rm_file(file)
+
+
+@contextmanager
+def reaching(uri: str) -> Iterator[None]:
+    """Turns the errors of a store's client into StoreUnavailableError."""
+    try:
+        yield
+    except FileNotFoundError:
+        raise
+    except Exception as error:
+        client = type(error).__module__.partition(".")[0] in ("botocore", "aiobotocore", "aiohttp")
+        if client or isinstance(error, OSError):
+            raise StoreUnavailableError(f"{uri}: {error}") from error
+        raise
+
+
+@contextmanager
+def _local_draft(path: Path, replace: bool) -> Iterator[IO[bytes]]:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
+    try:
+        with draft.open("wb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        # Unlike a check followed by a rename, link refuses an existing name atomically.
+        (os.replace if replace else os.link)(draft, path)
+        folder = os.open(path.parent, os.O_RDONLY)
+        try:
+            os.fsync(folder)
+        finally:
+            os.close(folder)
+    finally:
+        draft.unlink(missing_ok=True)

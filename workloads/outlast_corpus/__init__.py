@@ -1,0 +1,1 @@
+"""From raw documents to token shards. Loads no torch."""

@@ -1,0 +1,1 @@
+"""The supervisor, the node agent and the Ray Train workers."""

@@ -1,0 +1,1 @@
+"""The training engine: torch, and no Ray."""
