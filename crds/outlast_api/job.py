@@ -13,6 +13,7 @@ from outlast_api.training_spec import TrainingSpec
 
 GROUP = "training.outlast.dev"
 VERSION = "v1alpha1"
+MAX_NODES = 4096
 
 Recompute = Literal["none", "selective", "full"]
 
@@ -20,7 +21,7 @@ Recompute = Literal["none", "selective", "full"]
 class NodesSpec(Section):
     """The machines to train on. They change the speed, never the result."""
 
-    count: Annotated[Count, Field(le=4096)] = 1
+    count: Annotated[Count, Field(le=MAX_NODES)] = 1
     """Nodes to ask for. `kubectl scale` changes it."""
     min: Count = 1
     """The fewest nodes to train on. Below it, or below what the model needs, the job waits."""

@@ -8,6 +8,8 @@ from pydantic import Field, model_validator
 from outlast_api.quantities import Tokens
 from outlast_api.schema import Count, Natural, Number, Section, field_error
 
+MAX_BATCH_SIZE = 1_048_576
+
 Precision = Literal["bf16", "fp32"]
 Share = Annotated[Number, Field(ge=0, le=1)]
 Beta = Annotated[Number, Field(ge=0, lt=1)]
@@ -68,7 +70,7 @@ class TrainingSpec(Section):
     """Optimizer steps to take."""
     epochs: Annotated[Number, Field(gt=0, le=10**6)] | None = None
     """The length as a multiple of the size of all sources, rounded up to whole steps."""
-    global_batch_size: Annotated[Count, Field(le=1_048_576)] | None = None
+    global_batch_size: Annotated[Count, Field(le=MAX_BATCH_SIZE)] | None = None
     """Sequences in a step, on any number of nodes. Default: the preset's, else the scaling
     law's."""
     learning_rate: Annotated[Number, Field(gt=0)] | None = None
@@ -84,7 +86,7 @@ class TrainingSpec(Section):
     validation_every: Count | None = None
     """Steps between two measurements of the validation loss; the last step has one too.
     Default: a tenth of the run, and at most 1000."""
-    validation_samples: Annotated[Count, Field(le=1_048_576)] | None = None
+    validation_samples: Annotated[Count, Field(le=MAX_BATCH_SIZE)] | None = None
     """Sequences in one measurement, always the same ones. Default: one global batch."""
 
     @model_validator(mode="after")

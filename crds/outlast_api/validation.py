@@ -11,6 +11,10 @@ from outlast_api.job import PretrainJob
 
 def parse_job(resource: Any) -> PretrainJob:
     """Raises InputError, with one line for each wrong field."""
+    kind = resource.get("kind") if isinstance(resource, dict) else None
+    if kind not in (None, "PretrainJob"):
+        # Its fields would only add errors that say nothing.
+        raise InputError(f"kind: {kind!s:.80} is not supported; expected PretrainJob")
     try:
         return PretrainJob.model_validate(resource)
     except ValidationError as error:

@@ -1,0 +1,20 @@
+"""The arguments that several commands share."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+JobFile = Annotated[
+    Path, typer.Argument(metavar="JOB.yaml", help="The job, as YAML or JSON.", show_default=False)
+]
+Overrides = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--set",
+        metavar="PATH=VALUE",
+        help="Change a field, as in spec.nodes.count=4. VALUE is YAML, and null removes the "
+        "field. May be repeated.",
+        show_default=False,
+    ),
+]

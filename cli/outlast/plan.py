@@ -1,0 +1,86 @@
+"""`outlast plan`."""
+
+import json
+import os
+from typing import Annotated, Any
+
+import typer
+
+from outlast.options import JobFile, Overrides
+from outlast_api.errors import InputError
+from outlast_api.job import PretrainSpec
+from outlast_api.jobfile import load_job
+from outlast_core.planning.devices import DEFAULT_GPU, GPU_NAMES, Device, cpu_device, known_gpu
+
+Gpu = Annotated[
+    str | None,
+    typer.Option(help=f"One of {', '.join(GPU_NAMES)}.", metavar="NAME", show_default=DEFAULT_GPU),
+]
+AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
+
+
+def plan(
+    job_file: JobFile, overrides: Overrides = None, gpu: Gpu = None, as_json: AsJson = False
+) -> None:
+    """Show the layout that a job would train in, with its memory and speed. Reads no data."""
+    job = load_job(job_file, overrides or ())
+    figures = _figures(job.spec, _device(job.spec, gpu))
+    print(json.dumps(figures) if as_json else _table(job.spec, figures))
+
+
+def _device(spec: PretrainSpec, gpu: str | None) -> Device:
+    if spec.nodes.gpus_per_node:
+        return known_gpu(gpu or DEFAULT_GPU)
+    if gpu:
+        raise InputError(
+            f"--gpu {known_gpu(gpu).name}: this job trains on CPUs; "
+            "add --set spec.nodes.gpusPerNode=8, or however many a node has"
+        )
+    host_memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    return cpu_device(host_memory // spec.nodes.workers)
+
+
+def _figures(spec: PretrainSpec, device: Device) -> dict[str, Any]:
+    # Here, so that the other commands start without numpy and fsspec.
+    from outlast_core.data.tokenizer import tokenizer_size
+    from outlast_core.planning.planner import plan_layout
+    from outlast_core.planning.resolve import estimate_batch_size, resolve_model, resolve_training
+
+    has_vocabulary = spec.model.as_preset.shape.vocab_size
+    model = resolve_model(spec, 0 if has_vocabulary else tokenizer_size(spec.model))
+    batch_size = estimate_batch_size(spec, model)
+    chosen = plan_layout(spec, model, batch_size, spec.nodes.count, device)
+    return {
+        "parameters": model.parameters,
+        "steps": None if spec.training.epochs else resolve_training(spec, model, None).steps,
+        "globalBatchSize": batch_size,
+        "device": device.name,
+        "nodes": chosen.nodes,
+        "dp": chosen.layout.dp,
+        "tp": chosen.layout.tp,
+        "pp": chosen.layout.pp,
+        "stageLayers": chosen.layout.stage_layers,
+        "microBatchSize": chosen.layout.micro_batch_size,
+        "recompute": chosen.layout.recompute,
+        "memoryGiB": round(chosen.memory_bytes / 2**30, 2),
+        "stepSeconds": float(f"{chosen.step_seconds:.4g}"),
+        "mfu": float(f"{chosen.mfu:.3g}"),
+    }
+
+
+def _table(spec: PretrainSpec, figures: dict[str, Any]) -> str:
+    steps = f"{figures['steps']:,}" if figures["steps"] else "depend on the size of the data"
+    rows = {
+        "Parameters": f"{figures['parameters']:,}",
+        "Steps": steps,
+        "Global batch": f"{figures['globalBatchSize']:,} x {spec.data.sequence_length:,} tokens",
+        "Nodes": f"{figures['nodes']} of {spec.nodes.count}, "
+        f"each with {spec.nodes.workers} x {figures['device']}",
+        "Layout": "DP {dp}, TP {tp}, PP {pp}".format(**figures),
+        "Stage layers": ", ".join(map(str, figures["stageLayers"])),
+        "Micro-batch": figures["microBatchSize"],
+        "Recompute": figures["recompute"],
+        "Memory": f"{figures['memoryGiB']:.1f} GiB for each worker (estimate)",
+        "Step": f"{figures['stepSeconds']:.3g} s at {figures['mfu']:.0%} MFU (estimate)",
+    }
+    return "\n".join(f"{name:<14}{value}" for name, value in rows.items())

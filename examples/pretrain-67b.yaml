@@ -1,0 +1,38 @@
+# DeepSeek LLM 67B (arXiv 2401.02954) on 512 GPUs. Replace the s3:// locations with your own.
+# `outlast plan examples/pretrain-67b.yaml` shows its layout.
+apiVersion: training.outlast.dev/v1alpha1
+kind: PretrainJob
+metadata:
+  name: deepseek-67b
+spec:
+  model:
+    preset: deepseek-llm-67b
+    tokenizer: s3://corpus/tokenizer.json
+  data:
+    sequenceLength: 4096
+    sources: # the paper gives no weights
+      - {name: en, uri: "s3://corpus/web-en", weight: 0.6}
+      - {name: zh, uri: "s3://corpus/web-zh", weight: 0.4}
+    validation:
+      - uri: s3://corpus/held-out
+  training:
+    tokens: 2T
+    globalBatchSize: 4608
+    learningRate: 3.2e-4
+    schedule:
+      type: multiStep
+      warmupSteps: 2000
+      decayPoints:
+        - {at: 0.8, factor: 0.316}
+        - {at: 0.9, factor: 0.1}
+    optimizer: {beta1: 0.9, beta2: 0.95, weightDecay: 0.1, gradientClip: 1.0}
+    precision: bf16
+    seed: 0
+  nodes:
+    count: 64
+    min: 32 # trains on any number from 32 to 64, with the same result
+    gpusPerNode: 8
+  checkpoint:
+    maxInterval: 5m
+    keep: 3
+  output: s3://runs/deepseek-67b

@@ -1,0 +1,40 @@
+"""Whether two specs describe the same result."""
+
+import json
+from collections.abc import Iterator
+from typing import Any
+
+from outlast_api.job import PretrainSpec
+
+_LABELS = {"__all__": {"name"}}
+
+
+def first_difference(stored: PretrainSpec, given: PretrainSpec) -> str | None:
+    """A sentence on the first result-defining field that differs, or None if there is none."""
+    return next(_differences("spec", _defining(stored), _defining(given)), None)
+
+
+def _defining(spec: PretrainSpec) -> dict[str, Any]:
+    return spec.model_dump(
+        mode="json",
+        include={"model", "data", "training"},
+        exclude={"data": {"sources": _LABELS, "validation": _LABELS}},
+    )
+
+
+def _differences(path: str, stored: Any, given: Any) -> Iterator[str]:
+    if isinstance(stored, dict) and isinstance(given, dict):
+        for key in stored:
+            yield from _differences(f"{path}.{key}", stored[key], given[key])
+    elif isinstance(stored, list) and isinstance(given, list):
+        for index in range(max(len(stored), len(given))):
+            items = (side[index] if index < len(side) else None for side in (stored, given))
+            yield from _differences(f"{path}[{index}]", *items)
+    elif stored != given:
+        yield f"{path} is {_show(given)}, but was {_show(stored)} when the job started"
+
+
+def _show(value: Any) -> str:
+    if isinstance(value, dict):
+        value = {key: item for key, item in value.items() if item is not None}
+    return "not set" if value is None else json.dumps(value, ensure_ascii=False)

@@ -1,0 +1,62 @@
+"""A worker's peak memory under a layout. docs/layouts.md explains the terms."""
+
+from outlast_api.job import Recompute
+from outlast_core.planning.layout import Layout
+from outlast_core.planning.workload import Workload, heaviest_stages
+
+# The rest is left for the allocator's fragmentation, and for the error of this model.
+USABLE_SHARE = 0.9
+
+_GPU_RUNTIME_BYTES = 2 * 2**30
+_CPU_RUNTIME_BYTES = 2**28
+_HEAD_CHUNK_TOKENS = 1024
+
+
+def peak_bytes(work: Workload, layout: Layout) -> int:
+    runtime = _CPU_RUNTIME_BYTES if work.device.is_cpu else _GPU_RUNTIME_BYTES
+    return runtime + int(
+        max(
+            _state_bytes(work, layout, stage) + _activation_bytes(work, layout, stage)
+            for stage in heaviest_stages(layout.stage_layers)
+        )
+    )
+
+
+def fits(work: Workload, layout: Layout) -> bool:
+    return peak_bytes(work, layout) <= USABLE_SHARE * work.device.memory_bytes
+
+
+def kept_bytes(work: Workload, tp: int, recompute: Recompute) -> float:
+    """What one layer keeps of one token for the backward pass, on one worker."""
+    model = work.model
+    width, keys_and_values = model.hidden_size, 2 * model.kv_heads * model.head_size
+    if recompute == "full":
+        return work.value_bytes * width / tp
+    # The inputs of both norms, queries, attention's output, keys, values, gate and up.
+    values = (4 * width + keys_and_values + 2 * model.ffn_size) / tp
+    if recompute == "none":
+        # The gate's activation and its product; and both norms' outputs, gathered under TP.
+        values += 2 * model.ffn_size / tp + 2 * width
+    return work.value_bytes * values
+
+
+def _state_bytes(work: Workload, layout: Layout, stage: int) -> float:
+    # Whole parameters and fp32 gradients; master weights and two moments, sharded.
+    per_parameter = work.value_bytes + 4 + 12 / layout.dp
+    held = per_parameter * work.stage_parameters(layout.stage_layers, stage)
+    # One module at a time has a fresh gradient, and a copy of it for the reduce-scatter.
+    module = max(work.model.layer_parameters, work.model.embedding_parameters)
+    return (held + (work.value_bytes + 4) * module) / layout.tp
+
+
+def _activation_bytes(work: Workload, layout: Layout, stage: int) -> float:
+    tokens = layout.micro_batch_size * work.sequence_length
+    # Under 1F1B a stage holds one micro-batch for itself and one for each later stage.
+    layers_held = (layout.pp - stage) * layout.stage_layers[stage]
+    kept = layers_held * kept_bytes(work, layout.tp, layout.recompute)
+    # The layer that is in its backward pass: its gradients, or what it has recomputed.
+    total = tokens * (kept + kept_bytes(work, layout.tp, "none"))
+    if stage == layout.pp - 1:
+        logits = min(tokens, _HEAD_CHUNK_TOKENS) * work.model.vocab_size / layout.tp
+        total += logits * (work.value_bytes + 8)
+    return total
