@@ -1,8 +1,16 @@
 import os
+import shutil
+import socket
+import subprocess
+import sys
+import urllib.request
+import uuid
 from pathlib import Path
 
 import pytest
 from hypothesis import settings
+
+from tests.waiting import wait_until
 
 # Nothing under test may look for a cloud's metadata service.
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
@@ -11,6 +19,7 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 SHARED = Path(__file__).resolve().parents[2] / "shared"
+TOOLS = Path(sys.prefix) / "minio" / "bin"
 
 
 def unavailable(reason):
@@ -23,3 +32,56 @@ def shared():
     if not SHARED.is_dir():
         unavailable("needs the test data in ../shared")
     return SHARED
+
+
+@pytest.fixture(scope="session")
+def s3_server(tmp_path_factory):
+    """A real S3 server on loopback, which the AWS_* variables point to."""
+    program = shutil.which("minio") or shutil.which("minio", path=TOOLS)
+    if not program:
+        unavailable("needs MinIO, which scripts/install-minio.sh installs with micromamba")
+    folder = tmp_path_factory.mktemp("minio")
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        address = f"127.0.0.1:{probe.getsockname()[1]}"
+    server = subprocess.Popen(
+        [program, "server", folder / "data", "-S", folder / "certs", "--address", address],
+        env={
+            "PATH": os.defpath,
+            "HOME": str(folder),
+            "MINIO_ROOT_USER": "testuser",
+            "MINIO_ROOT_PASSWORD": "testpassword",
+            "MINIO_UPDATE": "off",
+            "MINIO_BROWSER": "off",
+        },
+        stdout=subprocess.DEVNULL,
+    )
+    try:
+        wait_until(lambda: _answers(f"http://{address}/minio/health/cluster"), "MinIO")
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setenv("AWS_ENDPOINT_URL", f"http://{address}")
+            patch.setenv("AWS_ACCESS_KEY_ID", "testuser")
+            patch.setenv("AWS_SECRET_ACCESS_KEY", "testpassword")
+            yield f"http://{address}"
+    finally:
+        server.kill()
+        server.wait()
+
+
+@pytest.fixture
+def s3(s3_server):
+    """The URI of a new, empty bucket."""
+    import s3fs
+
+    # A client made before the server started would not know its address.
+    s3fs.S3FileSystem.clear_instance_cache()
+    bucket = f"test-{uuid.uuid4().hex[:12]}"
+    s3fs.S3FileSystem().mkdir(bucket)
+    return f"s3://{bucket}"
+
+
+def _answers(url):
+    try:
+        with urllib.request.urlopen(url, timeout=2):
+            return True
+    except OSError:
+        return False
