@@ -1,6 +1,9 @@
 """A job's data once it is listed, checked and tokenised. Recorded in the output."""
 
+import os
+
 from outlast_api.schema import Record
+from outlast_core import storage
 
 
 class TokenizerInfo(Record):
@@ -11,7 +14,74 @@ class TokenizerInfo(Record):
     end_id: int
 
 
+class Version(Record):
+    """What a file was when the job first read it."""
+
+    size: int
+    stamp: str
+    """The store's ETag, or else the time of the last change."""
+    digest: str | None = None
+    """A hash of the content, if the file was read whole."""
+
+
+class Shard(Record):
+    """A Megatron .bin file and its .idx."""
+
+    prefix: str
+    """Their URI without the extension; relative to the output if the job wrote them."""
+    tokens: int
+    bin: Version
+    idx: Version
+
+    @property
+    def is_own(self) -> bool:
+        return "://" not in self.prefix and not os.path.isabs(self.prefix)
+
+    def files(self, output: str) -> list[tuple[str, Version]]:
+        """The .bin and then the .idx."""
+        prefix = storage.join(output, self.prefix) if self.is_own else self.prefix
+        return [(f"{prefix}.bin", self.bin), (f"{prefix}.idx", self.idx)]
+
+
+class Part(Record):
+    """A run of text files and their shards. It is a file of its own in `OUTPUT/tokens/`,
+    because a source may have millions of files."""
+
+    files: dict[str, Version] = {}
+    shards: list[Shard] = []
+    chunks: int = 0
+    """How many chunks of text the shards hold, which is where tokenising resumes."""
+    complete: bool = False
+
+
+class PreparedSource(Record):
+    """One stream of tokens: its shards, end to end."""
+
+    field: str
+    """Its place in the spec, such as `spec.data.sources[0]`."""
+    name: str | None = None
+    weight: float | None = None
+    shards: list[Shard]
+    parts: list[str] = []
+    """Where each `Part` of a text source is recorded, relative to the output."""
+
+    @property
+    def tokens(self) -> int:
+        return sum(shard.tokens for shard in self.shards)
+
+    def samples(self, sequence_length: int) -> int:
+        """A sample's last target is the first token of the next sample."""
+        return max(self.tokens - 1, 0) // sequence_length
+
+
 class PreparedData(Record):
     sequence_length: int
     mask_between_documents: bool = False
     tokenizer: TokenizerInfo | None = None
+    sources: list[PreparedSource] = []
+    validation: list[PreparedSource] = []
+
+    @property
+    def samples(self) -> int:
+        """The samples of all training sources: one epoch."""
+        return sum(source.samples(self.sequence_length) for source in self.sources)

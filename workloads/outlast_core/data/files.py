@@ -1,0 +1,87 @@
+"""The versions of data files, and errors that say which field of the spec named them."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import IO, Any
+
+import xxhash
+
+from outlast_api.errors import InputError
+from outlast_core import storage
+from outlast_core.data.prepared import Version
+
+BLOCK_BYTES = 8 * 2**20
+# Requests to a store that are under way at once.
+CONCURRENT_READS = 16
+
+# Each fsspec backend has its own name for what changes with a file. The best come first.
+_STAMP_KEYS = ("ETag", "etag", "blob_id", "mtime", "LastModified", "last_modified", "Last-Modified")
+_REFUSALS = ("PermissionError", "NoCredentialsError", "PartialCredentialsError")
+
+
+def version_from_stat(stat: os.stat_result) -> Version:
+    return Version(size=stat.st_size, stamp=str(stat.st_mtime_ns))
+
+
+def version_from_info(info: dict[str, Any]) -> Version:
+    stamp = next((info[key] for key in _STAMP_KEYS if info.get(key)), "")
+    return Version(size=info.get("size") or 0, stamp=str(stamp).strip('"'))
+
+
+def current_version(uri: str) -> Version:
+    fs, path = storage.locate(uri)
+    with storage.reaching(uri):
+        if storage.is_local(uri):
+            return version_from_stat(os.stat(path))
+        return version_from_info(fs.info(path))
+
+
+def with_digest(version: Version, digest: str) -> Version:
+    return version.model_copy(update={"digest": digest})
+
+
+def new_hash(content: bytes = b"") -> xxhash.xxh3_64:
+    return xxhash.xxh3_64(content)
+
+
+@contextmanager
+def reading(uri: str) -> Iterator[IO[bytes]]:
+    fs, path = storage.locate(uri)
+    with storage.reaching(uri), fs.open(path, "rb", block_size=BLOCK_BYTES) as file:
+        yield file
+
+
+def blocks(uri: str) -> Iterator[bytes]:
+    with reading(uri) as file:
+        while block := file.read(BLOCK_BYTES):
+            yield block
+
+
+def content_digest(uri: str) -> str:
+    digest = new_hash()
+    for block in blocks(uri):
+        digest.update(block)
+    return digest.hexdigest()
+
+
+@contextmanager
+def blaming(field: str) -> Iterator[None]:
+    """Puts `field` before an InputError, and makes one of a file that is absent or forbidden."""
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"{field}: {error}") from None
+    except FileNotFoundError as error:
+        raise InputError(f"{field}: {error.filename or error} does not exist") from None
+    except storage.StoreUnavailableError as error:
+        if type(error.__cause__).__name__ not in _REFUSALS:
+            raise
+        raise InputError(f"{field}: no access to {error}") from None
+
+
+def check_protocol(uri: str) -> None:
+    try:
+        storage.locate(uri)
+    except (ValueError, ImportError) as error:
+        raise InputError(f"cannot open {uri}: {error}") from None

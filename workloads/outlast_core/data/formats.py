@@ -1,0 +1,44 @@
+"""What a file's name says about its content."""
+
+from pathlib import PurePosixPath
+from typing import Literal
+from urllib.parse import urlsplit
+
+Format = Literal["text", "json", "parquet", "shard"]
+Compression = Literal["gzip", "zstd", "bz2", "xz"]
+
+_FORMATS: dict[str, Format] = {
+    ".txt": "text",
+    ".text": "text",
+    ".md": "text",
+    ".rst": "text",
+    ".jsonl": "json",
+    ".ndjson": "json",
+    ".json": "json",
+    ".parquet": "parquet",
+    ".pq": "parquet",
+    ".bin": "shard",
+    ".idx": "shard",
+}
+_COMPRESSIONS: dict[str, Compression] = {
+    ".gz": "gzip",
+    ".gzip": "gzip",
+    ".zst": "zstd",
+    ".zstd": "zstd",
+    ".bz2": "bz2",
+    ".xz": "xz",
+}
+
+
+def compression_of(uri: str) -> Compression | None:
+    return _COMPRESSIONS.get(_name(uri).suffix)
+
+
+def format_of(uri: str) -> Format | None:
+    name = _name(uri)
+    return _FORMATS.get((name.with_suffix("") if name.suffix in _COMPRESSIONS else name).suffix)
+
+
+def _name(uri: str) -> PurePosixPath:
+    path = urlsplit(uri).path if uri.startswith(("http://", "https://")) else uri
+    return PurePosixPath(path.rpartition("/")[2].lower())

@@ -1,0 +1,51 @@
+"""Runs the parts of a job's text on all cores."""
+
+import os
+from collections.abc import Callable
+from concurrent.futures import FIRST_EXCEPTION, Future, ThreadPoolExecutor, wait
+
+from outlast_core.data.files import blaming
+from outlast_core.data.prepared import Part
+from outlast_core.data.tokenizer import JobTokenizer
+from outlast_corpus.encoding import Encoded, Piece, encode
+from outlast_corpus.parts import PartJob, tokenise_part
+
+_READERS = 8
+_REPORT_SECONDS = 2.0
+
+
+def cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def tokenise(
+    jobs: list[PartJob], tokenizer: JobTokenizer, output: str, progress: Callable[[str], None]
+) -> dict[str, Part]:
+    """Each job's part, by its name. Threads suffice: `tokenizers` releases the interpreter."""
+    # Two sources may name the same files.
+    jobs = list({job.name: job for job in reversed(jobs)}.values())[::-1]
+    size, workers = sum(job.size for job in jobs), cores()
+    readers, encoders = ThreadPoolExecutor(_READERS), ThreadPoolExecutor(workers)
+
+    def submit(chunk: list[Piece]) -> Future[Encoded]:
+        return encoders.submit(encode, tokenizer, chunk)
+
+    def run(job: PartJob) -> Part:
+        with blaming(f"{job.field}.uri"):
+            return tokenise_part(job, output, submit, ahead=workers)
+
+    progress(f"Tokenising {size / 1e6:,.1f} MB in {sum(len(job.files) for job in jobs):,} files")
+    try:
+        futures = {job.name: readers.submit(run, job) for job in jobs}
+        while True:
+            done, running = wait(futures.values(), _REPORT_SECONDS, FIRST_EXCEPTION)
+            parts = {name: future.result() for name, future in futures.items() if future in done}
+            if not running:
+                return parts
+            share = sum(job.bytes_read for job in jobs) / max(size, 1)
+            progress(f"Tokenising: {share:.0%} read, {sum(job.tokens for job in jobs):,} tokens")
+    finally:
+        # After an error or an interrupt, each reader stops when its next chunk is refused.
+        readers.shutdown(wait=False, cancel_futures=True)
+        encoders.shutdown(cancel_futures=True)
+        readers.shutdown()
