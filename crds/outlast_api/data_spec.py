@@ -4,7 +4,7 @@ from typing import Annotated, Self
 
 from pydantic import Field, StrictBool, model_validator
 
-from outlast_api.schema import Count, Number, Section, Text, field_error
+from outlast_api.schema import Count, Location, Number, Section, Text, field_error
 
 MAX_SOURCES = 256
 
@@ -12,7 +12,7 @@ MAX_SOURCES = 256
 class Source(Section):
     """Documents or token shards."""
 
-    uri: Text
+    uri: Location
     """A file, folder or glob, as a path or any fsspec URI. A relative path starts at the job
     file's folder."""
     name: Text | None = None

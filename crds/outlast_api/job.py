@@ -8,8 +8,8 @@ from outlast_api.data_spec import DataSpec
 from outlast_api.model_spec import ModelSpec
 from outlast_api.pod_spec import PodsSpec
 from outlast_api.quantities import Duration
-from outlast_api.schema import Count, Natural, Record, Section, Text, field_error
-from outlast_api.training_spec import TrainingSpec
+from outlast_api.schema import Count, Location, Natural, Record, Section, Text, field_error
+from outlast_api.training_spec import MAX_BATCH_SIZE, TrainingSpec
 
 GROUP = "training.outlast.dev"
 VERSION = "v1alpha1"
@@ -54,7 +54,7 @@ class ParallelismSpec(Section):
     """Pipeline stages, at most one for each layer."""
     zero: Literal[1] | None = None
     """ZeRO stage. 1 shards master weights and moments over the replicas."""
-    micro_batch_size: Count | None = None
+    micro_batch_size: Annotated[Count, Field(le=MAX_BATCH_SIZE)] | None = None
     """Sequences in one forward pass."""
     recompute: Recompute | None = None
     """Activations to compute again in the backward pass: none, the cheap ones, or all."""
@@ -78,7 +78,7 @@ class PretrainSpec(Section):
     """What the model trains on."""
     training: TrainingSpec
     """How long and how to train. Give exactly one of tokens, steps and epochs."""
-    output: Text
+    output: Location
     """The folder for checkpoints, history and the finished model, as a path or any fsspec URI.
     A relative path starts at the job file's folder."""
     nodes: NodesSpec = NodesSpec.model_construct()

@@ -6,7 +6,7 @@ from typing import Annotated, Literal, Self
 from pydantic import Field, model_validator
 
 from outlast_api.architecture import Architecture
-from outlast_api.schema import Count, Number, Section, Text, field_error
+from outlast_api.schema import Count, Location, Number, Section, Text, field_error
 
 BYTE_TOKENIZER = "bytes"
 
@@ -84,7 +84,7 @@ class ModelSpec(Section):
     """A named shape. The DeepSeek presets also bring their batch size and learning rate."""
     shape: Shape | None = None
     """The sizes of a model of your own."""
-    tokenizer: Text | None = None
+    tokenizer: Location | None = None
     """A tokenizer.json, a folder that holds one, or `bytes`, which needs no file. Default:
     `bytes` for text, and none for token shards."""
     end_token: Text | None = None

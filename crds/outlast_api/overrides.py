@@ -42,7 +42,8 @@ def _with_value(node: Any, keys: list[str], value: Any, origin: str) -> Any:
     if isinstance(node, dict):
         child = _with_value(node.get(key), rest, value, origin)
         changed = {**node, key: child}
-        if child is None:
+        # A null that removes nothing stays, so that a misspelt name is still reported.
+        if child is None and key in node:
             del changed[key]
         return changed
     if not isinstance(node, list):

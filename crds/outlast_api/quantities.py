@@ -9,15 +9,23 @@ from pydantic import AfterValidator, BeforeValidator, Field, WithJsonSchema
 TOKENS_PATTERN = r"^([0-9]+(\.[0-9]+)?)([KMBT]?)$"
 DURATION_PATTERN = r"^([0-9]+(\.[0-9]+)?(ms|s|m|h))+$"
 
+_MAX_LENGTH = 64
 _TOKEN_UNITS = {"": 1, "K": 10**3, "M": 10**6, "B": 10**9, "T": 10**12}
 _SECONDS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600}
 
 
+def _match(pattern: str, text: str) -> re.Match[str] | None:
+    return re.fullmatch(pattern, text) if len(text) <= _MAX_LENGTH else None
+
+
 def parse_tokens(given: Any) -> int:
-    match = re.match(TOKENS_PATTERN, f"{given:f}" if isinstance(given, float) else str(given))
+    match = _match(TOKENS_PATTERN, f"{given:f}" if isinstance(given, float) else str(given))
     if not match:
-        raise ValueError(f"expected a count such as 500000, 300M, 1.5B or 2T, not {given!r}")
-    return int(Decimal(match[1]) * _TOKEN_UNITS[match[3]])
+        raise ValueError(f"expected a count such as 500000, 300M, 1.5B or 2T, not {given!r:.80}")
+    tokens = Decimal(match[1]) * _TOKEN_UNITS[match[3]]
+    if tokens != int(tokens):
+        raise ValueError(f"{given} is not a whole number of tokens; is its K, M, B or T missing?")
+    return int(tokens)
 
 
 def parse_seconds(duration: str) -> float:
@@ -26,8 +34,8 @@ def parse_seconds(duration: str) -> float:
 
 
 def _check_duration(given: Any) -> Any:
-    if not isinstance(given, str) or not re.match(DURATION_PATTERN, given):
-        raise ValueError(f"expected a duration such as 30s, 5m or 1h30m, not {given!r}")
+    if not isinstance(given, str) or not _match(DURATION_PATTERN, given):
+        raise ValueError(f"expected a duration such as 30s, 5m or 1h30m, not {given!r:.80}")
     return given
 
 

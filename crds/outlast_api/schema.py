@@ -1,9 +1,10 @@
 """Base classes of everything that is written as JSON or YAML."""
 
 import difflib
+import re
 from typing import Annotated, Any
 
-from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, model_validator
 from pydantic.alias_generators import to_camel
 from pydantic_core import PydanticCustomError
 
@@ -12,6 +13,21 @@ Count = Annotated[int, Field(strict=True, ge=1)]
 Natural = Annotated[int, Field(strict=True, ge=0)]
 Number = Annotated[float, Field(strict=True, allow_inf_nan=False)]
 Text = Annotated[str, Field(min_length=1, max_length=4096)]
+
+
+def _check_location(given: str) -> str:
+    if not given.strip():
+        raise ValueError("should not be blank")
+    if re.search(r"[\x00-\x1f]", given):
+        raise ValueError(f"should not hold a control character, as {given!r:.80} does")
+    # As a path, it would quietly put a job's checkpoints in a local folder named `s3:`.
+    if scheme := re.match(r"([a-z][a-z0-9]+):/(?!/)", given):
+        raise ValueError(f"a URI needs two slashes, as in {scheme[1]}://")
+    return given
+
+
+# A path or a URI.
+Location = Annotated[Text, AfterValidator(_check_location)]
 
 
 class Record(BaseModel):

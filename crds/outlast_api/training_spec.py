@@ -29,7 +29,7 @@ class Schedule(Section):
 
     type: Literal["multiStep", "cosine", "constant"] = "multiStep"
     """What follows the warm-up."""
-    warmup_steps: Natural | None = None
+    warmup_steps: Annotated[Natural, Field(le=10**9)] | None = None
     """Steps of linear warm-up. Default: 2000, or a tenth of a run shorter than 20,000 steps."""
     decay_points: Annotated[list[DecayPoint], Field(max_length=32)] = [
         DecayPoint.model_construct(at=0.8, factor=0.316),

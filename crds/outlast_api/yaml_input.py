@@ -6,6 +6,7 @@ from typing import Any
 from ruamel.yaml import YAML, events
 from ruamel.yaml.constructor import DuplicateKeyError, SafeConstructor
 from ruamel.yaml.error import MarkedYAMLError
+from ruamel.yaml.nodes import ScalarNode
 from ruamel.yaml.reader import ReaderError
 
 from outlast_api.errors import InputError
@@ -15,10 +16,14 @@ MAX_DEPTH = 64
 
 
 class _Constructor(SafeConstructor):
-    """Keeps a date as text, as Kubernetes does."""
+    def construct_text(self, node: ScalarNode) -> str:
+        # JSON writes a character past U+FFFF as two escapes, which ruamel leaves apart.
+        return str(self.construct_scalar(node)).encode("utf-16", "surrogatepass").decode("utf-16")
 
 
-_Constructor.add_constructor("tag:yaml.org,2002:timestamp", SafeConstructor.construct_yaml_str)
+_Constructor.add_constructor("tag:yaml.org,2002:str", _Constructor.construct_text)
+# A date stays text, as it does in Kubernetes.
+_Constructor.add_constructor("tag:yaml.org,2002:timestamp", _Constructor.construct_text)
 
 
 def read_documents(content: bytes | str, origin: str) -> list[Any]:
@@ -33,7 +38,7 @@ def read_documents(content: bytes | str, origin: str) -> list[Any]:
     except ReaderError as error:
         problem = f"cannot be read as text at position {error.position} ({error.reason})"
         raise InputError(f"{origin}: {problem}; save it as UTF-8") from None
-    except (ValueError, TypeError, KeyError, AssertionError) as error:
+    except (ValueError, TypeError, LookupError, OverflowError, AssertionError) as error:
         # What ruamel raises for a value that its tag does not fit, or an unknown YAML version.
         raise InputError(f"{origin}: a value cannot be read: {error!s:.200}") from None
 
@@ -43,6 +48,8 @@ def _describe(error: MarkedYAMLError, origin: str) -> str:
     if isinstance(error, DuplicateKeyError):
         return f"{origin}, line {line}: {error.problem.partition(' with value')[0]}; remove one"
     message = f"{origin}, line {line}: {error.problem}"
+    if "character '\\t'" in message:
+        return f"{message}; YAML is indented with spaces, not tabs"
     if error.context_mark and error.context_mark.line + 1 != line:
         return f"{message} ({error.context} that starts on line {error.context_mark.line + 1})"
     return message

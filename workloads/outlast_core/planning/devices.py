@@ -16,6 +16,8 @@ class Device(Record):
     peak_flops: float
     """Of dense bf16 matrix products."""
     fp32_flops: float
+    sustained_share: float
+    """The share of its peak that a long run of large products reaches, within its power limit."""
     memory_bandwidth: float
     link_bandwidth: float
     """To another worker of the same node."""
@@ -27,17 +29,18 @@ class Device(Record):
         return self.name == "cpu"
 
 
-# Memory in MiB; bf16 and fp32 TFLOP/s; memory, NVLink and network GB/s. The network is that of
-# the usual eight-GPU server, with one adapter for each GPU.
+# Memory in MiB; bf16 and fp32 TFLOP/s; the sustained share; memory, NVLink and network GB/s.
+# The network is that of the usual eight-GPU server, with one adapter for each GPU.
 _GPUS = {
-    "a100-40gb": (40_960, 312, 19.5, 1555, 300, 25),
-    "a100-80gb": (81_920, 312, 19.5, 2039, 300, 25),
-    "h100-80gb": (81_559, 989, 67, 3350, 450, 50),
-    "h200": (143_771, 989, 67, 4800, 450, 50),
-    "b200": (183_359, 2250, 75, 8000, 900, 50),
+    "a100-40gb": (40_960, 312, 19.5, 0.75, 1555, 300, 25),
+    "a100-80gb": (81_920, 312, 19.5, 0.75, 2039, 300, 25),
+    "h100-80gb": (81_559, 989, 67, 0.62, 3350, 450, 50),
+    "h200": (143_771, 989, 67, 0.62, 4800, 450, 50),
+    "b200": (183_359, 2250, 75, 0.6, 8000, 900, 50),
 }
 # Taken for a card that is not listed: a mid-range one on PCIe, where TP is dear.
-_OTHER_GPU = (0, 150, 30, 800, 25, 12.5)
+_OTHER_GPU = (0, 150, 30, 0.7, 800, 25, 12.5)
+_CPU = (0, 0.1, 0.1, 0.75, 10, 2, 1)
 GPU_NAMES = tuple(_GPUS)
 
 _FAMILIES = {
@@ -68,16 +71,17 @@ def detected_gpu(product_name: str, memory_bytes: int) -> Device:
 
 def cpu_device(memory_bytes: int) -> Device:
     """A worker with this share of its host's memory. The speeds are those of a core or two."""
-    return _device("cpu", (0, 0.1, 0.1, 10, 2, 1)).model_copy(update={"memory_bytes": memory_bytes})
+    return _device("cpu", _CPU).model_copy(update={"memory_bytes": memory_bytes})
 
 
-def _device(name: str, figures: tuple[int, float, float, float, float, float]) -> Device:
-    mebibytes, bf16, fp32, memory, link, network = figures
+def _device(name: str, figures: tuple[float, ...]) -> Device:
+    mebibytes, bf16, fp32, sustained, memory, link, network = figures
     return Device(
         name=name,
-        memory_bytes=mebibytes * 2**20,
+        memory_bytes=int(mebibytes * 2**20),
         peak_flops=bf16 * 1e12,
         fp32_flops=fp32 * 1e12,
+        sustained_share=sustained,
         memory_bandwidth=memory * 1e9,
         link_bandwidth=link * 1e9,
         network_bandwidth=network * 1e9,

@@ -6,8 +6,7 @@ from outlast_core.planning.layout import Layout
 from outlast_core.planning.memory import kept_bytes
 from outlast_core.planning.workload import Workload, heaviest_stages
 
-# The shares of their peaks that a large matrix product and a large collective reach.
-_MATMUL_SHARE = 0.75
+# The share of a link's bandwidth that a large collective reaches.
 _LINK_SHARE = 0.7
 # A product with this many rows or columns runs at half the speed of a large one.
 _HALF_SPEED_SIZE = 128
@@ -27,7 +26,7 @@ def micro_batches(work: Workload, layout: Layout) -> int:
 
 def step_seconds(work: Workload, layout: Layout) -> float:
     tokens, stages = layout.micro_batch_size * work.sequence_length, layout.stage_layers
-    flops = work.peak_flops * _matmul_share(tokens, work.model.hidden_size / layout.tp)
+    flops = _product_flops(work, layout, tokens)
     layer = _layer_seconds(work, layout, tokens, flops)
     head = tokens * work.head_flops / layout.tp / flops
     handover = _handover_seconds(work, layout, tokens)
@@ -43,14 +42,16 @@ def least_seconds(work: Workload, layout: Layout) -> float:
     slowest = max(max(stages) * layer, stages[-1] * layer + work.head_flops)
     crossing = work.model.layers * layer + work.head_flops
     rows = math.ceil(work.global_batch_size / layout.dp)
-    flops = work.peak_flops * _matmul_share(math.inf, work.model.hidden_size / layout.tp)
+    flops = _product_flops(work, layout, math.inf)
     moving = _MEMORY_PASSES * kept_bytes(work, 1, "none") / work.device.memory_bandwidth
     per_token = (crossing + (rows - 1) * slowest) / flops + rows * min(stages) * moving
     return work.sequence_length * per_token / layout.tp + _update_seconds(work, layout)
 
 
-def _matmul_share(rows: float, columns: float) -> float:
-    return _MATMUL_SHARE / (1 + _HALF_SPEED_SIZE / rows) / (1 + _HALF_SPEED_SIZE / columns)
+def _product_flops(work: Workload, layout: Layout, tokens: float) -> float:
+    columns = work.model.hidden_size / layout.tp
+    slowdown = (1 + _HALF_SPEED_SIZE / tokens) * (1 + _HALF_SPEED_SIZE / columns)
+    return work.peak_flops * work.device.sustained_share / slowdown
 
 
 def _layer_seconds(work: Workload, layout: Layout, tokens: int, flops: float) -> float:

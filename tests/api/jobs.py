@@ -1,0 +1,26 @@
+"""Small valid jobs for tests to vary."""
+
+import json
+
+from outlast_api.overrides import apply_override
+from outlast_api.validation import parse_job
+
+MINIMAL = {
+    "apiVersion": "training.outlast.dev/v1alpha1",
+    "kind": "PretrainJob",
+    "metadata": {"name": "test"},
+    "spec": {
+        "model": {"preset": "tiny"},
+        "data": {"sources": [{"uri": "corpus"}]},
+        "training": {"steps": 10},
+        "output": "out",
+    },
+}
+
+
+def spec_with(*changes, **sections):
+    """The minimal spec with whole `sections` replaced, then `changes` such as `nodes.count=2`."""
+    resource = json.loads(json.dumps({**MINIMAL, "spec": {**MINIMAL["spec"], **sections}}))
+    for change in changes:
+        resource = apply_override(resource, f"spec.{change}")
+    return parse_job(resource).spec
