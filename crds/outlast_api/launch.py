@@ -55,7 +55,5 @@ class NodeSettings(Settings):
     supervisor: str
     """`http://HOST:CONTROL_PORT`. It may be down or not resolve yet; the agent keeps trying."""
     snapshot_folder: str = "/dev/shm/outlast"
-    first_gpu: int = 0
-    """Where this node's GPUs start among the visible ones, when nodes share a machine."""
-    threads: int | None = None
-    """CPU threads for all of this node's workers. Default: the cores it may use."""
+    colocated: int = 1
+    """How many nodes share this machine's cores and memory."""

@@ -5,6 +5,8 @@ from typing import Literal
 from outlast_api.schema import Record
 
 Phase = Literal["Pending", "Running", "Recovering", "Suspended", "Succeeded", "Failed"]
+ENDED: tuple[Phase, ...] = ("Suspended", "Succeeded", "Failed")
+"""Phases that a supervisor never leaves."""
 
 
 class ClusterView(Record):
@@ -15,6 +17,8 @@ class ClusterView(Record):
     min: int
     lost: list[str] = []
     """Nodes known to be dead, whose silence the supervisor need not wait out."""
+    suspend: bool = False
+    """Save, and end as Suspended."""
 
 
 class Notice(Record):

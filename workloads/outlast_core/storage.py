@@ -11,11 +11,13 @@ from typing import IO, Any
 import fsspec
 from fsspec.implementations.local import LocalFileSystem
 
+from outlast_api.errors import OutlastError
+
 # S3 allows 10,000 parts, so this bounds a file at about 330 GB.
 _PART_BYTES = 32 * 2**20
 
 
-class StoreUnavailableError(Exception):
+class StoreUnavailableError(OutlastError):
     """A store did not answer, or answered with an error that may pass."""
 
 

@@ -1,0 +1,3 @@
+from outlast.main import main
+
+main()

@@ -1,0 +1,42 @@
+"""`outlast history`."""
+
+import json
+from typing import Annotated, Any
+
+import typer
+
+from outlast_api.errors import InputError
+from outlast_core import storage
+
+_HEADER = (
+    f"{'step':>8} {'loss':>8} {'val loss':>8} {'grad norm':>9} {'rate':>9} {'tokens':>17} "
+    f"{'attempt':>7} {'nodes':>5} {'dp':>4} {'tp':>2} {'pp':>2}"
+)
+
+
+def history(
+    output: Annotated[
+        str, typer.Argument(metavar="OUTPUT", help="A job's output, as a path or URI.")
+    ],
+    as_json: Annotated[
+        bool, typer.Option("--json", help="Print a JSON line for each step.")
+    ] = False,
+) -> None:
+    """Print the steps of a running or finished job."""
+    from outlast_core.output.history import read_history
+
+    steps = read_history(output)
+    if not steps and not storage.names(storage.join(output, "log")):
+        raise InputError(f"{output} is not a job's output: it has no log/")
+    lines = list(map(json.dumps, steps)) if as_json else [_HEADER, *map(_row, steps)]
+    if lines:
+        typer.echo("\n".join(lines))
+
+
+def _row(step: dict[str, Any]) -> str:
+    validation = f"{step['validationLoss']:.4f}" if "validationLoss" in step else ""
+    return (
+        f"{step['step']:>8} {step['loss']:>8.4f} {validation:>8} {step['gradNorm']:>9.4f} "
+        f"{step['learningRate']:>9.3e} {step['totalTokens']:>17,} {step['attempt']:>7} "
+        f"{step['nodes']:>5} {step['dp']:>4} {step['tp']:>2} {step['pp']:>2}"
+    )

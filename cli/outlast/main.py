@@ -1,0 +1,30 @@
+"""The `outlast` command. Each subcommand imports its heavy parts only when it runs."""
+
+import sys
+
+import typer
+
+from outlast.history import history
+from outlast.plan import plan
+from outlast.prepare import prepare
+from outlast.run import run
+from outlast.validate import validate
+from outlast_api.errors import InputError, OutlastError
+
+app = typer.Typer(
+    help="Train language models through node failures, on one machine or on Kubernetes.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+for command in run, validate, plan, history, prepare:
+    app.command()(command)
+
+
+def main() -> None:
+    try:
+        app()
+    except OutlastError as error:
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(2 if isinstance(error, InputError) else 1)

@@ -1,0 +1,76 @@
+"""`outlast run`."""
+
+import signal
+import time
+from types import FrameType
+from typing import Annotated
+
+import typer
+
+from outlast.extras import require_train_extra
+from outlast.options import JobFile, Overrides
+from outlast_api.errors import InputError, OutlastError
+from outlast_api.job import PretrainJob
+from outlast_api.jobfile import load_job
+from outlast_api.report import ENDED, Report
+
+_POLL_SECONDS = 0.2
+_STOPPED_STATUS = 130
+
+
+def run(
+    job_file: JobFile,
+    overrides: Overrides = None,
+    metrics_port: Annotated[
+        int | None,
+        typer.Option(min=1, max=65535, help="Serve /metrics on this port. Default: any free one."),
+    ] = None,
+) -> None:
+    """Train a job on this machine. Run it again to resume.
+
+    Ctrl-C saves and stops; a second Ctrl-C stops at once. Exits with 0 when the job has
+    succeeded, 2 for wrong input, 130 when stopped, and 1 for any other failure.
+    """
+    job = load_job(job_file, overrides or ())
+    require_train_extra()
+    report = _follow(job, metrics_port)
+    if report.phase == "Succeeded":
+        typer.echo(f"Succeeded: {report.message}. The model is in {job.spec.output}/model")
+    elif report.phase == "Suspended":
+        typer.echo(f"Saved and {report.message}. Run the same command to go on.")
+        raise typer.Exit(_STOPPED_STATUS)
+    elif report.reason in ("InvalidInput", "NothingFits"):
+        raise InputError(report.message)
+    else:
+        raise OutlastError(report.message)
+
+
+def _follow(job: PretrainJob, metrics_port: int | None) -> Report:
+    from outlast.display import Display
+    from outlast_runtime.local_cluster import LocalCluster
+
+    stop = _StopSignal()
+    with LocalCluster(job, metrics_port) as cluster, Display() as display:
+        announced = False
+        while not (report := cluster.poll(suspend=stop.received)) or report.phase not in ENDED:
+            if report and report.steps and not announced:
+                announced = True
+                url = f"http://127.0.0.1:{cluster.metrics_port}/metrics"
+                display.say(f"While it runs: metrics at {url}, logs in {cluster.log_folder}")
+            if report:
+                display.show(report)
+            time.sleep(_POLL_SECONDS)
+        display.show(report)
+        return report
+
+
+class _StopSignal:
+    def __init__(self) -> None:
+        self.received = False
+        for number in signal.SIGINT, signal.SIGTERM:
+            signal.signal(number, self._receive)
+
+    def _receive(self, number: int, _: FrameType | None) -> None:
+        if self.received and number == signal.SIGINT:
+            raise typer.Exit(_STOPPED_STATUS)
+        self.received = True

@@ -1,0 +1,51 @@
+"""What must hold of an output before a job writes to it."""
+
+import uuid
+
+from outlast_api.errors import InputError
+from outlast_api.job import PretrainSpec
+from outlast_core import storage
+from outlast_core.output.log import RunLog
+from outlast_core.planning.identity import first_difference
+
+_RESULT_FOLDERS = ("checkpoints", "history", "model")
+
+
+def check_same_job(log: RunLog, spec: PretrainSpec, checkpoint_seen: int | None = None) -> None:
+    """Refuses an output that holds anything else than this job's own progress."""
+    if log.creation:
+        if difference := first_difference(log.creation.spec, spec):
+            raise InputError(
+                f"spec.output: {log.output} holds another job. {difference.rstrip('.')}. "
+                "Choose another output, or undo the change."
+            )
+    elif taken := [
+        name for name in _RESULT_FOLDERS if storage.names(storage.join(log.output, name))
+    ]:
+        raise InputError(
+            f"spec.output: {log.output} already holds {taken[0]}/, but no job's log. "
+            "Choose another output."
+        )
+    if checkpoint_seen and not log.checkpoints:
+        raise InputError(
+            f"spec.output: {log.output} had a checkpoint of step {checkpoint_seen} and now has "
+            "none. Restore it; a job never starts again from step 0 by itself."
+        )
+
+
+def check_writable(output: str) -> None:
+    """Also checks that the store refuses a second create, on which the log's safety rests."""
+    probe = storage.join(output, f".probe-{uuid.uuid4().hex}")
+    try:
+        storage.create(probe, b"first")
+    except FileNotFoundError as error:
+        raise InputError(f"spec.output: cannot write to {output}: {error}") from None
+    try:
+        overwritten = storage.create(probe, b"second")
+    finally:
+        storage.remove(probe)
+    if overwritten:
+        raise InputError(
+            f"spec.output: the store of {output} ignores conditional writes (If-None-Match), "
+            "so two writers could overwrite each other. Use a store that supports them."
+        )

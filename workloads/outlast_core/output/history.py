@@ -1,0 +1,85 @@
+"""The run's steps, as files of JSON lines that never need an append."""
+
+import json
+import re
+import threading
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple
+
+from outlast_api.errors import InputError
+from outlast_core import storage
+from outlast_core.attempt import StepResult
+from outlast_core.planning.layout import Layout
+
+SEGMENT_STEPS = 500
+
+
+class Segment(NamedTuple):
+    epoch: int
+    attempt: int
+    first_step: int
+
+    def uri(self, output: str) -> str:
+        name = f"epoch-{self.epoch}-attempt-{self.attempt}-from-{self.first_step:09d}.jsonl"
+        return storage.join(output, "history", name)
+
+
+def segments(output: str) -> list[Segment]:
+    names = storage.names(storage.join(output, "history"))
+    matches = (re.fullmatch(r"epoch-(\d+)-attempt-(\d+)-from-(\d+)\.jsonl", n) for n in names)
+    return sorted(Segment(*map(int, match.groups())) for match in matches if match)
+
+
+def read_history(output: str) -> list[dict[str, Any]]:
+    """The steps in force: each as its latest attempt took it, up to where the last one stands."""
+    listed = segments(output)
+    steps: dict[int, dict[str, Any]] = {}
+    last_step = 0
+    with ThreadPoolExecutor(32) as pool:
+        files = pool.map(lambda segment: list(_rows(segment.uri(output))), listed)
+        for segment, rows in zip(listed, files, strict=True):
+            steps.update((row["step"], row) for row in rows)
+            last_step = segment.first_step - 1 + len(rows)
+    return [steps[step] for step in sorted(steps) if step <= last_step]
+
+
+def _rows(uri: str) -> Iterator[dict[str, Any]]:
+    for number, line in enumerate(storage.read(uri).splitlines(), start=1):
+        try:
+            yield json.loads(line)
+        except ValueError:
+            raise InputError(f"{uri}, line {number}: is damaged") from None
+
+
+class HistoryWriter:
+    """Takes steps without waiting for the store; `flush` may run in another thread."""
+
+    def __init__(self, output: str, epoch: int) -> None:
+        self._output = output
+        self._epoch = epoch
+        self._open: tuple[Segment, list[str]] | None = None
+        self._unwritten: dict[Segment, list[str]] = {}
+        self._state_lock = threading.Lock()
+        self._flush_lock = threading.Lock()
+
+    def add(self, result: StepResult, attempt: int, nodes: int, layout: Layout) -> None:
+        place = {"attempt": attempt, "nodes": nodes, "dp": layout.dp, "tp": layout.tp}
+        line = json.dumps(result.model_dump(exclude_none=True) | place | {"pp": layout.pp})
+        with self._state_lock:
+            current = self._open
+            if not current or current[0].attempt != attempt or len(current[1]) == SEGMENT_STEPS:
+                current = self._open = Segment(self._epoch, attempt, result.step), []
+            segment, lines = current
+            lines.append(line + "\n")
+            self._unwritten[segment] = lines
+
+    def flush(self) -> None:
+        with self._flush_lock:
+            with self._state_lock:
+                due = {segment: list(lines) for segment, lines in self._unwritten.items()}
+            for segment, lines in sorted(due.items()):
+                storage.write(segment.uri(self._output), "".join(lines).encode())
+                with self._state_lock:
+                    if len(self._unwritten[segment]) == len(lines):
+                        del self._unwritten[segment]

@@ -1,0 +1,72 @@
+"""The one writer of an output: claims it, commits checkpoints and prunes them."""
+
+import contextlib
+import time
+from collections.abc import Collection, Sequence
+
+from outlast_core import storage
+from outlast_core.attempt import SnapshotPiece
+from outlast_core.output.history import HistoryWriter, segments
+from outlast_core.output.log import CheckpointId, Claim, Commit, Finish, RunLog
+from outlast_core.output.manifest import Manifest, rank_file_name
+from outlast_core.output.retention import retained
+from outlast_core.planning.layout import Layout
+
+
+def upload_piece(piece: SnapshotPiece, checkpoint_uri: str) -> None:
+    storage.upload(piece.path, storage.join(checkpoint_uri, rank_file_name(piece.rank)))
+
+
+def manifest_of(pieces: Sequence[SnapshotPiece], layout: Layout) -> Manifest:
+    ordered = sorted(pieces, key=lambda piece: piece.rank)
+    return Manifest(
+        step=ordered[0].step,
+        total_tokens=ordered[0].total_tokens,
+        layout=layout,
+        tensors={name: info for piece in ordered for name, info in piece.tensors.items()},
+        files=[piece.file for piece in ordered],
+    )
+
+
+class RunWriter:
+    """Creating one claims the output. Any call may be repeated after StoreUnavailableError."""
+
+    def __init__(self, log: RunLog, keep: int) -> None:
+        self.log = log
+        self._keep = keep
+        attempts = [earlier.attempt for earlier in (*segments(log.output), *log.checkpoints)]
+        self.last_attempt = max(attempts, default=0)
+        log.append(Claim(epoch=log.epoch + 1))
+        self.history = HistoryWriter(log.output, log.epoch)
+
+    def commit(
+        self, checkpoint: CheckpointId, manifest: Manifest, damaged: Collection[CheckpointId] = ()
+    ) -> None:
+        """Makes a checkpoint count. Every rank's file must be stored already."""
+        output = self.log.output
+        # First, so that a resumed run's history has no gap.
+        self.history.flush()
+        manifest_uri = storage.join(checkpoint.uri(output), "manifest.json")
+        storage.write(manifest_uri, manifest.model_dump_json().encode())
+        retired = self._to_retire(checkpoint, damaged)
+        self.log.append(Commit(checkpoint=checkpoint, retired=retired))
+        # What cannot be deleted now is listed, and so retired, again at the next commit.
+        with contextlib.suppress(storage.StoreUnavailableError, FileNotFoundError):
+            for old in retired:
+                storage.remove(old.uri(output))
+
+    def finish(self) -> None:
+        """Records that `OUTPUT/model/` is whole."""
+        self.log.append(Finish())
+
+    def _to_retire(
+        self, newest: CheckpointId, damaged: Collection[CheckpointId]
+    ) -> list[CheckpointId]:
+        times = self.log.checkpoints | {newest: time.time()}
+        ages = {c: at - self.log.created_at for c, at in times.items() if c not in damaged}
+        kept = retained(ages, self._keep, self.log.job.training.decays())
+        stored = map(
+            CheckpointId.parse, storage.names(storage.join(self.log.output, "checkpoints"))
+        )
+        # A later one is still being uploaded.
+        return sorted({c for c in (*stored, *times) if c and c < newest and c not in kept})

@@ -1,0 +1,182 @@
+"""Does on one machine what the operator does on a cluster: starts the head and the nodes."""
+
+import contextlib
+import http.client
+import os
+import secrets
+import shutil
+import socket
+import subprocess
+import tempfile
+import urllib.request
+from pathlib import Path
+from types import TracebackType
+from typing import Self
+
+from outlast_api import launch
+from outlast_api.errors import InputError, OutlastError
+from outlast_api.job import PretrainJob
+from outlast_api.report import ENDED, ClusterView, Report
+from outlast_runtime import processes
+
+_LOOPBACK = "127.0.0.1"
+_SHARED_MEMORY = Path("/dev/shm")
+_MAX_WORKERS = 128
+# Replacements that may come up without a finished step in between.
+_RESTARTS = 3
+_REPORT_TIMEOUT_SECONDS = 5.0
+
+
+class LocalClusterError(OutlastError):
+    """The job's processes keep dying. The message ends with the last one's log."""
+
+
+class LocalCluster:
+    """A node that dies is replaced only if the job cannot go on without it."""
+
+    def __init__(self, job: PretrainJob, metrics_port: int | None = None) -> None:
+        self._nodes_spec = nodes = job.spec.nodes
+        if nodes.count * nodes.workers > _MAX_WORKERS:
+            raise InputError(
+                f"spec.nodes: {nodes.count} nodes of {nodes.workers} workers are more than the "
+                f"{_MAX_WORKERS} workers that `outlast run` starts on one machine"
+            )
+        self._gpus = _visible_gpus(nodes.count * nodes.gpus_per_node)
+        control_port, self.metrics_port, ray_port = _free_ports(0, metrics_port or 0, 0)
+        self._head_settings = launch.HeadSettings(
+            token=secrets.token_hex(32),
+            address=_LOOPBACK,
+            job=job.model_dump_json(),
+            control_port=control_port,
+            metrics_port=self.metrics_port,
+            ray_port=ray_port,
+        )
+        self._url = f"http://{_LOOPBACK}:{control_port}"
+        self._http = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+        self._nodes: dict[int, tuple[str, subprocess.Popen[bytes]]] = {}
+        self._nodes_started = self._restarts = 0
+        self._last: Report | None = None
+
+    def __enter__(self) -> Self:
+        # Not below TMPDIR, which can be too long for the path of a socket.
+        self._folder = Path(tempfile.mkdtemp(prefix="outlast-", dir="/tmp"))
+        memory = _SHARED_MEMORY if _SHARED_MEMORY.is_dir() else self._folder
+        self._snapshots = Path(tempfile.mkdtemp(prefix="outlast-", dir=memory))
+        self._start_head()
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None
+    ) -> None:
+        for process in [self._head, *(process for _, process in self._nodes.values())]:
+            processes.kill(process)
+        for folder in self._snapshots, self._folder:
+            shutil.rmtree(folder, ignore_errors=True)
+
+    @property
+    def log_folder(self) -> Path:
+        return self._folder
+
+    def poll(self, suspend: bool = False) -> Report | None:
+        """Starts what is missing and returns the head's report, or None if it does not answer."""
+        if self._head.poll() is not None:
+            self._count_restart("head")
+            self._start_head()
+        if not (report := self._ask(suspend)):
+            return None
+        if self._last and report.step > self._last.step:
+            self._restarts = 0
+        self._last = report
+        if report.phase not in ENDED and report.reason == "WaitingForNodes":
+            self._start_missing_nodes()
+        return report
+
+    def _ask(self, suspend: bool) -> Report | None:
+        nodes = self._nodes_spec
+        request = urllib.request.Request(
+            f"{self._url}/report",
+            ClusterView(count=nodes.count, min=nodes.min, suspend=suspend)
+            .model_dump_json()
+            .encode(),
+            {"Authorization": f"Bearer {self._head_settings.token}"},
+        )
+        with (
+            contextlib.suppress(OSError, http.client.HTTPException),
+            self._http.open(request, timeout=_REPORT_TIMEOUT_SECONDS) as answer,
+        ):
+            return Report.model_validate_json(answer.read())
+        return None
+
+    def _start_head(self) -> None:
+        seen = self._last.checkpoint_step if self._last else None
+        settings = self._head_settings.model_copy(update={"checkpoint_seen": seen})
+        self._head = self._spawn("head", launch.SUPERVISOR_MODULE, settings.to_environment())
+
+    def _start_missing_nodes(self) -> None:
+        dead = [name for name, process in self._nodes.values() if process.poll() is not None]
+        if dead:
+            self._count_restart(dead[-1])
+        for place in range(self._nodes_spec.count):
+            if place not in self._nodes or self._nodes[place][0] in dead:
+                self._start_node(place)
+
+    def _start_node(self, place: int) -> None:
+        self._nodes_started += 1
+        name = f"node-{self._nodes_started}"
+        environment = launch.NodeSettings(
+            token=self._head_settings.token,
+            address=_LOOPBACK,
+            node=name,
+            supervisor=self._url,
+            snapshot_folder=str(self._snapshots / str(place)),
+            colocated=self._nodes_spec.count,
+        ).to_environment()
+        if gpus := self._nodes_spec.gpus_per_node:
+            environment["CUDA_VISIBLE_DEVICES"] = ",".join(self._gpus[place * gpus :][:gpus])
+        self._nodes[place] = name, self._spawn(name, launch.AGENT_MODULE, environment)
+
+    def _spawn(
+        self, name: str, module: str, environment: dict[str, str]
+    ) -> subprocess.Popen[bytes]:
+        loopback = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
+        environment |= {
+            "TMPDIR": str(self._folder),
+            "GLOO_SOCKET_IFNAME": loopback,
+            "NCCL_SOCKET_IFNAME": loopback,
+            "PYTHONUNBUFFERED": "1",
+        }
+        with (self._folder / f"{name}.log").open("ab") as log:
+            return processes.spawn(module, environment, log)
+
+    def _count_restart(self, name: str) -> None:
+        self._restarts += 1
+        if self._restarts > _RESTARTS:
+            log = (self._folder / f"{name}.log").read_text(errors="replace").splitlines()
+            raise LocalClusterError("\n".join([f"{name} keeps dying. Its log ends:", *log[-30:]]))
+
+
+def _free_ports(*wanted: int) -> list[int]:
+    with contextlib.ExitStack() as held:
+        try:
+            sockets = [held.enter_context(socket.create_server((_LOOPBACK, p))) for p in wanted]
+        except OSError as error:
+            raise InputError(f"--metrics-port: {error.strerror}") from None
+        return [listener.getsockname()[1] for listener in sockets]
+
+
+def _visible_gpus(needed: int) -> list[str]:
+    if not needed:
+        return []
+    gpus = []
+    if "CUDA_VISIBLE_DEVICES" in os.environ:
+        gpus = os.environ["CUDA_VISIBLE_DEVICES"].replace(",", " ").split()
+    elif shutil.which("nvidia-smi"):
+        query = ["nvidia-smi", "--query-gpu=index", "--format=csv,noheader"]
+        answer = subprocess.run(query, capture_output=True, text=True, check=False)
+        gpus = answer.stdout.split() if answer.returncode == 0 else []
+    if len(gpus) < needed:
+        raise InputError(
+            f"spec.nodes: the job needs {needed} GPUs, and this machine has {len(gpus)}. "
+            "Ask for fewer, or train on CPUs with --set spec.nodes.gpusPerNode=0."
+        )
+    return gpus

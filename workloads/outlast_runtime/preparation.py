@@ -1,0 +1,29 @@
+"""Everything between a spec and its first attempt. A job is resolved once, at its first start."""
+
+from collections.abc import Callable
+
+from outlast_api.job import PretrainSpec
+from outlast_api.pod_spec import PodsSpec
+from outlast_core.data.changes import check_unchanged
+from outlast_core.output.checks import check_same_job, check_writable
+from outlast_core.output.log import Creation, RunLog
+from outlast_core.planning.resolve import resolve_job
+from outlast_corpus.prepare import prepare_data
+
+
+def prepare_output(
+    spec: PretrainSpec, progress: Callable[[str], None], checkpoint_seen: int | None = None
+) -> RunLog:
+    """Raises InputError, and then has changed nothing that the output held."""
+    log = RunLog(spec.output)
+    check_same_job(log, spec, checkpoint_seen)
+    if log.finished:
+        return log
+    check_writable(spec.output)
+    if log.creation:
+        check_unchanged(log.job.data, spec.output)
+    else:
+        job = resolve_job(spec, prepare_data(spec, progress))
+        # A pod template may hold secrets.
+        log.append(Creation(spec=spec.model_copy(update={"pods": PodsSpec()}), job=job))
+    return log

@@ -1,0 +1,67 @@
+"""How far a job has come, for its report and its metrics."""
+
+import logging
+import math
+import time
+from collections import deque
+
+from outlast_api.report import Notice
+from outlast_core.attempt import StepResult
+
+_NOTICES_KEPT = 50
+_RATE_WINDOW_STEPS = 10
+_STORE_WARNING_SECONDS = 60.0
+_STEP_LOG_SECONDS = 10.0
+
+log = logging.getLogger("outlast")
+
+
+class Progress:
+    def __init__(self) -> None:
+        self.notices: deque[Notice] = deque(maxlen=_NOTICES_KEPT)
+        self.steps: int | None = None
+        self.last: StepResult | None = None
+        self.validation_loss: float | None = None
+        self.checkpoint_step: int | None = None
+        self.checkpoint_time: float | None = None
+        """Of the newest checkpoint; until there is one, of the first step."""
+        self._attempt = 0
+        self._recent: deque[StepResult] = deque(maxlen=_RATE_WINDOW_STEPS + 1)
+        self._store_warned = self._step_logged = -math.inf
+
+    @property
+    def step(self) -> int:
+        return self.last.step if self.last else self.checkpoint_step or 0
+
+    @property
+    def tokens_per_second(self) -> float | None:
+        if len(self._recent) < 2 or (seconds := self._recent[-1].time - self._recent[0].time) <= 0:
+            return None
+        return (self._recent[-1].total_tokens - self._recent[0].total_tokens) / seconds
+
+    def announce(self, reason: str, message: str, warning: bool = False) -> None:
+        log.log(logging.WARNING if warning else logging.INFO, "%s: %s", reason, message)
+        number = self.notices[-1].number + 1 if self.notices else 1
+        self.notices.append(Notice(number=number, reason=reason, message=message, warning=warning))
+
+    def step_done(self, result: StepResult, attempt: int) -> None:
+        if attempt != self._attempt:
+            self._attempt = attempt
+            self._recent.clear()
+        self._recent.append(result)
+        self.last = result
+        self.checkpoint_time = self.checkpoint_time or time.time()
+        if result.validation_loss is not None:
+            self.validation_loss = result.validation_loss
+        if time.monotonic() - self._step_logged >= _STEP_LOG_SECONDS:
+            self._step_logged = time.monotonic()
+            log.info("step %d of %s, loss %.4f", result.step, self.steps, result.loss)
+
+    def checkpoint_stored(self, step: int, at: float) -> None:
+        log.info("the newest checkpoint is of step %d", step)
+        self.checkpoint_step, self.checkpoint_time = step, at
+
+    def store_delayed(self, why: str) -> None:
+        if time.monotonic() - self._store_warned >= _STORE_WARNING_SECONDS:
+            self._store_warned = time.monotonic()
+            self.announce("StoreUnavailable", f"{why}; trying again", warning=True)

@@ -1,0 +1,24 @@
+"""Blocking calls to a store, made from the event loop."""
+
+import asyncio
+from collections.abc import Callable
+from typing import TypeVar
+
+from outlast_core.storage import StoreUnavailableError
+
+T = TypeVar("T")
+
+_FIRST_PAUSE_SECONDS = 0.5
+_LONGEST_PAUSE_SECONDS = 15.0
+
+
+async def until_stored(call: Callable[[], T], on_delay: Callable[[str], None]) -> T:
+    """Runs `call` in a thread, again and again for as long as the store is unavailable."""
+    pause = _FIRST_PAUSE_SECONDS
+    while True:
+        try:
+            return await asyncio.to_thread(call)
+        except (StoreUnavailableError, FileNotFoundError) as error:
+            on_delay(str(error))
+        await asyncio.sleep(pause)
+        pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)

@@ -1,0 +1,187 @@
+"""A job's head: prepares the output, runs Ray's head and the training run, and reports."""
+
+import asyncio
+import contextlib
+import json
+import os
+import time
+import uuid
+from functools import partial
+
+from outlast_api.errors import InputError
+from outlast_api.job import PretrainSpec
+from outlast_api.launch import HeadSettings
+from outlast_api.quantities import parse_seconds
+from outlast_api.report import ClusterView, Phase, Report
+from outlast_api.validation import parse_job
+from outlast_core import storage
+from outlast_core.output.log import RunLog, SupersededError
+from outlast_core.output.writer import RunWriter
+from outlast_observability.metrics import Readings
+from outlast_runtime import messages, processes
+from outlast_runtime.channel import Channel
+from outlast_runtime.head_server import serving
+from outlast_runtime.preparation import prepare_output
+from outlast_runtime.progress import Progress
+from outlast_runtime.ray_launch import RayProcess, RaySettings, new_folder
+from outlast_runtime.retrying import until_stored
+from outlast_runtime.training_run import TrainingRun
+
+# A new job's store that does not answer is more likely misspelt than down.
+_NEW_STORE_PATIENCE_SECONDS = 20.0
+_POLL_SECONDS = 0.1
+
+processes.start_logging()
+
+
+class Supervisor:
+    def __init__(self, settings: HeadSettings) -> None:
+        self.settings = settings
+        self._session = uuid.uuid4().hex
+        self._progress = Progress()
+        self._state: tuple[Phase, str, str] = ("Pending", "PreparingData", "")
+        self._run: TrainingRun | None = None
+        self._welcome: messages.Welcome | None = None
+        self._job: asyncio.Task[None] | None = None
+        self._terminated = asyncio.Event()
+
+    async def serve(self) -> None:
+        self._job = asyncio.create_task(self._run_job())
+        async with serving(self):
+            with contextlib.suppress(asyncio.CancelledError):
+                await self._job
+            await self._terminated.wait()
+
+    def terminate(self) -> None:
+        self._terminated.set()
+        self._suspend()
+
+    def report(self, view: ClusterView) -> Report:
+        if view.suspend:
+            self._suspend()
+        if self._run:
+            self._run.observe(view)
+        progress, coordinator = self._progress, self._run and self._run.coordinator
+        phase, reason, message = coordinator.state if coordinator else self._state
+        launch = coordinator.latest if coordinator else None
+        return Report(
+            session=self._session,
+            phase=phase,
+            reason=reason,
+            message=message,
+            nodes=list(self._training_nodes()),
+            dp=launch.layout.dp if launch else None,
+            tp=launch.layout.tp if launch else None,
+            pp=launch.layout.pp if launch else None,
+            attempt=launch.attempt if launch else 0,
+            step=progress.step,
+            steps=progress.steps,
+            loss=progress.last.loss if progress.last else None,
+            tokens_per_second=progress.tokens_per_second if self._training_nodes() else None,
+            checkpoint_step=progress.checkpoint_step,
+            notices=list(progress.notices),
+        )
+
+    def readings(self) -> Readings:
+        progress, last, nodes = self._progress, self._progress.last, len(self._training_nodes())
+        return Readings(
+            step=progress.step,
+            nodes=nodes,
+            loss=last.loss if last else None,
+            validation_loss=progress.validation_loss,
+            gradient_norm=last.grad_norm if last else None,
+            learning_rate=last.learning_rate if last else None,
+            tokens_per_second=progress.tokens_per_second if nodes else 0.0,
+            checkpoint_age_seconds=progress.checkpoint_time
+            and time.time() - progress.checkpoint_time,
+        )
+
+    def admits(self, node: str) -> bool:
+        return bool(self._welcome and self._run and node not in self._run.known_lost)
+
+    async def serve_agent(self, node: str, channel: Channel) -> None:
+        assert self._welcome
+        assert self._run
+        channel.send(self._welcome)
+        await self._run.serve_agent(node, channel)
+
+    def _training_nodes(self) -> tuple[str, ...]:
+        running = self._run.coordinator.running if self._run else None
+        return running.launch.nodes if running else ()
+
+    def _suspend(self) -> None:
+        if self._run:
+            self._run.coordinator.stop()
+        elif self._job and self._job.cancel():
+            self._state = ("Suspended", "Stopped", "stopped before training")
+
+    async def _run_job(self) -> None:
+        try:
+            spec = parse_job(json.loads(self.settings.job)).spec
+            log = await self._prepare(spec)
+            self._progress.steps = log.job.training.steps
+            if log.checkpoints:
+                newest = max(log.checkpoints)
+                self._progress.checkpoint_stored(newest.step, log.checkpoints[newest])
+            if log.finished:
+                self._state = ("Succeeded", "Finished", "the output is already complete")
+                return
+            claim = partial(RunWriter, log, spec.checkpoint.keep)
+            writer = await until_stored(claim, self._progress.store_delayed)
+        except (InputError, SupersededError) as error:
+            reason = "InvalidInput" if isinstance(error, InputError) else "Superseded"
+            self._state = ("Failed", reason, str(error))
+            return
+        interval = parse_seconds(spec.checkpoint.max_interval)
+        self._run = TrainingRun(spec, writer, self._progress, interval)
+        async with asyncio.TaskGroup() as tasks:
+            ray_head = tasks.create_task(self._keep_ray_head(spec, log.epoch))
+            await self._run.run()
+            ray_head.cancel()
+
+    async def _prepare(self, spec: PretrainSpec) -> RunLog:
+        def progress(message: str) -> None:
+            if self._state[0] == "Pending":
+                self._state = ("Pending", "PreparingData", message)
+
+        def delayed(why: str) -> None:
+            patient = not storage.is_local(spec.output) and time.monotonic() < deadline
+            if not (patient or self.settings.checkpoint_seen):
+                field = "spec.output" if why.startswith(spec.output) else "spec.data"
+                raise InputError(f"{field}: cannot use {why}")
+            progress(f"waiting for {why}")
+
+        deadline = time.monotonic() + _NEW_STORE_PATIENCE_SECONDS
+        prepare = partial(prepare_output, spec, progress, self.settings.checkpoint_seen)
+        return await until_stored(prepare, delayed)
+
+    async def _keep_ray_head(self, spec: PretrainSpec, epoch: int) -> None:
+        settings = self.settings
+        host = f"[{settings.address}]" if ":" in settings.address else settings.address
+        address, folder = f"{host}:{settings.ray_port}", new_folder()
+        ray = RayProcess(
+            RaySettings(
+                token=settings.token, address=settings.address, folder=folder, gcs_address=address
+            )
+        )
+        try:
+            while ray.alive:
+                if not self._welcome and (folder / "ready").exists():
+                    self._welcome = messages.Welcome(
+                        session=self._session,
+                        epoch=epoch,
+                        ray_address=address,
+                        workers=spec.nodes.workers,
+                        use_gpu=spec.nodes.gpus_per_node > 0,
+                    )
+                await asyncio.sleep(_POLL_SECONDS)
+            # Whoever started this head starts another, and the agents join that one's Ray.
+            raise RuntimeError("Ray's head died")
+        finally:
+            self._welcome = None
+            ray.stop()
+
+
+if __name__ == "__main__":
+    supervisor = Supervisor(HeadSettings.from_environment(os.environ))
+    processes.run_service(supervisor.serve, on_termination=supervisor.terminate)
