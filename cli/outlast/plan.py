@@ -2,19 +2,22 @@
 
 import json
 import os
+from importlib.util import find_spec
 from typing import Annotated, Any
 
 import typer
 
+from outlast.extras import require_train_extra
 from outlast.options import JobFile, Overrides
 from outlast_api.errors import InputError
 from outlast_api.job import PretrainSpec
 from outlast_api.jobfile import load_job
+from outlast_api.model_spec import BYTE_TOKENIZER, ModelSpec
 from outlast_core.planning.devices import DEFAULT_GPU, GPU_NAMES, Device, cpu_device, known_gpu
 
 Gpu = Annotated[
     str | None,
-    typer.Option(help=f"One of {', '.join(GPU_NAMES)}.", metavar="NAME", show_default=DEFAULT_GPU),
+    typer.Option(help=f"One of {', '.join(GPU_NAMES)}. Default: {DEFAULT_GPU}.", metavar="NAME"),
 ]
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
 
@@ -41,13 +44,11 @@ def _device(spec: PretrainSpec, gpu: str | None) -> Device:
 
 
 def _figures(spec: PretrainSpec, device: Device) -> dict[str, Any]:
-    # Here, so that the other commands start without numpy and fsspec.
-    from outlast_core.data.tokenizer import tokenizer_size
+    # Here, so that the other commands start without fsspec.
     from outlast_core.planning.planner import plan_layout
     from outlast_core.planning.resolve import estimate_batch_size, resolve_model, resolve_training
 
-    has_vocabulary = spec.model.as_preset.shape.vocab_size
-    model = resolve_model(spec, 0 if has_vocabulary else tokenizer_size(spec.model))
+    model = resolve_model(spec, _tokenizer_size(spec.model))
     batch_size = estimate_batch_size(spec, model)
     chosen = plan_layout(spec, model, batch_size, spec.nodes.count, device)
     return {
@@ -66,6 +67,17 @@ def _figures(spec: PretrainSpec, device: Device) -> dict[str, Any]:
         "stepSeconds": float(f"{chosen.step_seconds:.4g}"),
         "mfu": float(f"{chosen.mfu:.3g}"),
     }
+
+
+def _tokenizer_size(model: ModelSpec) -> int:
+    """0 if the shape has a vocabulary, since the tokenizer may then be out of reach."""
+    from outlast_core.data.tokenizer import tokenizer_size
+
+    if model.as_preset.shape.vocab_size:
+        return 0
+    if model.tokenizer not in (None, BYTE_TOKENIZER) and not find_spec("tokenizers"):
+        require_train_extra()
+    return tokenizer_size(model)
 
 
 def _table(spec: PretrainSpec, figures: dict[str, Any]) -> str:

@@ -57,7 +57,7 @@ class ParallelismSpec(Section):
     micro_batch_size: Annotated[Count, Field(le=MAX_BATCH_SIZE)] | None = None
     """Sequences in one forward pass."""
     recompute: Recompute | None = None
-    """Activations to compute again in the backward pass: none, the cheap ones, or all."""
+    """Activations to compute again in the backward pass: none, the feed-forward block's, or all."""
 
 
 class CheckpointSpec(Section):

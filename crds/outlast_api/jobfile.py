@@ -73,9 +73,11 @@ def _anchor(spec: PretrainSpec, folder: str) -> PretrainSpec:
 
 
 def _anchor_source(source: Source, folder: str, field: str) -> Source:
-    # In a pattern, the `[1]` of a folder named `runs[1]` must not be one too.
-    start = glob.escape(folder) if glob.has_magic(source.uri) else folder
-    return source.model_copy(update={"uri": _absolute(source.uri, start, field)})
+    uri = _absolute(source.uri, folder, field)
+    if glob.has_magic(source.uri) and not os.path.lexists(uri):
+        # In a pattern, the `[1]` of a folder named `runs[1]` must not be one too.
+        uri = _absolute(source.uri, glob.escape(folder), field)
+    return source.model_copy(update={"uri": uri})
 
 
 def _absolute(uri: str, folder: str, field: str) -> str:

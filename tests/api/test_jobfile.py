@@ -9,6 +9,7 @@ from outlast_api.errors import InputError
 from outlast_api.jobfile import MAX_FILE_BYTES, load_job
 from outlast_api.overrides import apply_override
 from outlast_api.yaml_input import read_documents
+from outlast_core.data.listing import list_source
 from tests.api.jobs import MINIMAL
 
 EXAMPLES = sorted((Path(__file__).parents[2] / "examples").glob("*.yaml"))
@@ -145,6 +146,18 @@ def test_the_working_folder_does_not_change_the_job(load, tmp_path, monkeypatch)
     (tmp_path / "inner").mkdir()
     monkeypatch.chdir(tmp_path / "inner")
     assert load_job(Path("../job.yaml")) == expected
+
+
+@pytest.mark.parametrize("uri", ["text", "text/*.txt", "**/*.txt", "text/a[2].txt"])
+def test_glob_characters_in_the_job_files_folder_are_plain_text(tmp_path, uri):
+    for folder in "run[1]", "run1":
+        (tmp_path / folder / "text").mkdir(parents=True)
+        (tmp_path / folder / "text/a[2].txt").write_text("words")
+    (tmp_path / "run[1]/job.yaml").write_text(JOB.replace("corpus", repr(uri)))
+    spec = load_job(tmp_path / "run[1]/job.yaml").spec
+    listing = list_source(spec.data.sources[0].uri, spec.output)
+    assert list(listing.texts) == [f"{tmp_path}/run[1]/text/a[2].txt"]
+    assert spec.output == f"{tmp_path}/run[1]/out"
 
 
 @pytest.mark.parametrize("field", ["output", "model.tokenizer", "data.sources[0].uri"])

@@ -40,6 +40,7 @@ def test_the_examples_get_a_good_layout_on_every_node_count(size):
     for nodes in range(spec.nodes.min, spec.nodes.count + 1):
         chosen = plan(spec, nodes, H100)
         assert chosen.memory_bytes < 72 * GIB
+        assert chosen.layout.pp <= 20
         assert nodes - 1 <= chosen.nodes <= nodes
         assert chosen.step_seconds * nodes <= full.step_seconds * spec.nodes.count / 0.9
         # What others publish for models of this size on H100s.
@@ -158,6 +159,15 @@ def test_no_split_has_a_faster_slowest_stage(layers, pp, vocabulary):
     cuts = combinations(range(1, layers), pp - 1)
     splits = [[end - start for start, end in pairwise([0, *cut, layers])] for cut in cuts]
     assert slowest(split_layers(work, pp)) == min(map(slowest, splits))
+
+
+def test_a_mask_between_documents_costs_memory_where_it_is_dense():
+    def cost(device):
+        masks = (spec_with(f"data.maskBetweenDocuments={masked}") for masked in (False, True))
+        without, masked = (plan(spec, 1, device, batch_size=1).memory_bytes for spec in masks)
+        return masked - without
+
+    assert (cost(CPU), cost(H100)) == (2 * 4096**2, 0)
 
 
 def test_a_refusal_says_what_would_fit():

@@ -3,9 +3,16 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from outlast_api.errors import InputError
+from outlast_core.data.prepared import PreparedData, PreparedSource, Shard, TokenizerInfo, Version
 from outlast_core.planning import scaling_laws
 from outlast_core.planning.identity import first_difference
-from outlast_core.planning.resolve import estimate_batch_size, resolve_model, resolve_training
+from outlast_core.planning.resolve import (
+    estimate_batch_size,
+    resolve_job,
+    resolve_model,
+    resolve_training,
+)
+from outlast_core.planning.resolved import ResolvedJob
 from tests.api.jobs import spec_with
 
 SHAPE_7B = {"shape": {"layers": 30, "hiddenSize": 4096, "heads": 32}}
@@ -110,6 +117,20 @@ def test_the_vocabulary_holds_the_tokenizer():
         resolve_model(spec_with(), 0)
     with pytest.raises(InputError, match=r"spec.model.shape.vocabSize: .* 256 is too small"):
         resolve_model(spec_with("model.shape.vocabSize=256", model=SHAPE_7B), 258)
+
+
+def test_a_job_takes_its_epoch_and_vocabulary_from_the_data():
+    version = Version(size=1, stamp="a")
+    shard = Shard(prefix="/corpus", tokens=6401, bin=version, idx=version)
+    data = PreparedData(
+        sequence_length=64,
+        tokenizer=TokenizerInfo(size=1000, begin_id=None, end_id=0),
+        sources=[PreparedSource(field="spec.data.sources[0]", shards=[shard])],
+    )
+    spec = spec_with("data.sequenceLength=64", training={"epochs": 2, "globalBatchSize": 8})
+    job = resolve_job(spec, data)
+    assert (job.training.steps, job.model.vocab_size) == (25, 1024)
+    assert ResolvedJob.model_validate_json(job.model_dump_json()) == job
 
 
 def rates(training, *steps):

@@ -9,7 +9,7 @@ USABLE_SHARE = 0.9
 
 _GPU_RUNTIME_BYTES = 2 * 2**30
 _CPU_RUNTIME_BYTES = 2**28
-_HEAD_CHUNK_TOKENS = 1024
+_HEAD_CHUNK_LOGITS = 2**25
 
 
 def peak_bytes(work: Workload, layout: Layout) -> int:
@@ -32,18 +32,24 @@ def kept_bytes(work: Workload, tp: int, recompute: Recompute) -> float:
     width, keys_and_values = model.hidden_size, 2 * model.kv_heads * model.head_size
     if recompute == "full":
         return work.value_bytes * width / tp
-    # The inputs of both norms, queries, attention's output, keys, values, gate and up.
-    values = (4 * width + keys_and_values + 2 * model.ffn_size) / tp
+    # Both norms' inputs, queries, attention's output, keys and values; and both norms' outputs,
+    # which TP gathers whole.
+    values = (4 * width + keys_and_values) / tp + 2 * width
     if recompute == "none":
-        # The gate's activation and its product; and both norms' outputs, gathered under TP.
-        values += 2 * model.ffn_size / tp + 2 * width
-    return work.value_bytes * values
+        # Gate, up, the gate's activation and their product.
+        values += 4 * model.ffn_size / tp
+    # A CPU has no fused norm, and keeps two fp32 tensors in place of each one's input.
+    unfused = 2 * width * (8 - work.value_bytes) / tp if work.device.is_cpu else 0
+    return work.value_bytes * values + unfused
 
 
 def _state_bytes(work: Workload, layout: Layout, stage: int) -> float:
     # Whole parameters and fp32 gradients; master weights and two moments, sharded.
     per_parameter = work.value_bytes + 4 + 12 / layout.dp
     held = per_parameter * work.stage_parameters(layout.stage_layers, stage)
+    if stage == 0:
+        # The embedding computes in fp32.
+        held += (4 - work.value_bytes) * work.model.embedding_parameters
     # One module at a time has a fresh gradient, and a copy of it for the reduce-scatter.
     module = max(work.model.layer_parameters, work.model.embedding_parameters)
     return (held + (work.value_bytes + 4) * module) / layout.tp
@@ -52,11 +58,12 @@ def _state_bytes(work: Workload, layout: Layout, stage: int) -> float:
 def _activation_bytes(work: Workload, layout: Layout, stage: int) -> float:
     tokens = layout.micro_batch_size * work.sequence_length
     # Under 1F1B a stage holds one micro-batch for itself and one for each later stage.
-    layers_held = (layout.pp - stage) * layout.stage_layers[stage]
-    kept = layers_held * kept_bytes(work, layout.tp, layout.recompute)
+    layers = layout.stage_layers[stage] * kept_bytes(work, layout.tp, layout.recompute)
+    mask = work.value_bytes * work.sequence_length if work.has_dense_mask else 0
+    kept = (layout.pp - stage) * (layers + mask)
     # The layer that is in its backward pass: its gradients, or what it has recomputed.
     total = tokens * (kept + kept_bytes(work, layout.tp, "none"))
     if stage == layout.pp - 1:
-        logits = min(tokens, _HEAD_CHUNK_TOKENS) * work.model.vocab_size / layout.tp
-        total += logits * (work.value_bytes + 8)
+        logits = min(tokens * work.model.vocab_size / layout.tp, _HEAD_CHUNK_LOGITS)
+        total += logits * (work.value_bytes + 4)
     return total

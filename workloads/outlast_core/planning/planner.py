@@ -36,8 +36,15 @@ def plan_layout(
 ) -> Plan:
     """The best layout on at most `nodes` nodes, whatever spec.nodes.count and min say."""
     per_node = spec.nodes.workers
-    length, precision = spec.data.sequence_length, spec.training.precision
-    work = Workload(model, length, global_batch_size, precision, device, per_node)
+    work = Workload(
+        model=model,
+        sequence_length=spec.data.sequence_length,
+        global_batch_size=global_batch_size,
+        precision=spec.training.precision,
+        device=device,
+        workers_per_node=per_node,
+        mask_between_documents=spec.data.mask_between_documents,
+    )
     candidates = Candidates(work, spec.parallelism, math.gcd(*spec.sizes_split_by_tp().values()))
     layout = _best(candidates, nodes)
     if layout is None:

@@ -14,6 +14,8 @@ _HALF_SPEED_SIZE = 128
 _MEMORY_PASSES = 8
 _LAYER_LAUNCH_SECONDS = 2e-4
 _MESSAGE_SECONDS = 3e-5
+# A pipeline's stages wait on each other, so the delays of each one slow them all.
+_DELAY_PER_STAGE = 0.005
 # AdamW reads a gradient, and reads and writes a master weight and two moments.
 _OPTIMIZER_BYTES = 28
 
@@ -33,7 +35,8 @@ def step_seconds(work: Workload, layout: Layout) -> float:
     slowest = max(max(stages) * layer, stages[-1] * layer + head) + handover
     # One micro-batch crosses every stage, and the others follow at the slowest one's pace.
     crossing = work.model.layers * layer + head + layout.pp * handover
-    return crossing + (micro_batches(work, layout) - 1) * slowest + _update_seconds(work, layout)
+    passes = crossing + (micro_batches(work, layout) - 1) * slowest
+    return passes * (1 + _DELAY_PER_STAGE * (layout.pp - 1)) + _update_seconds(work, layout)
 
 
 def least_seconds(work: Workload, layout: Layout) -> float:
@@ -68,7 +71,9 @@ def _layer_seconds(work: Workload, layout: Layout, tokens: int, flops: float) ->
         collectives = 8 * _transfer_seconds(sent, link)
     seconds = products + cheap + collectives
     if layout.recompute == "selective":
-        return seconds + cheap / 3 + collectives / 4
+        # The gate and up products. The backward pass needs only the input of the third.
+        again = 4 * work.model.hidden_size * work.model.ffn_size
+        return seconds + products * again / work.layer_flops + cheap / 6
     if layout.recompute == "full":
         return seconds + (products + cheap) / 3 + collectives / 2
     return seconds

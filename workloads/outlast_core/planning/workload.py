@@ -16,6 +16,12 @@ class Workload:
     precision: Precision
     device: Device
     workers_per_node: int
+    mask_between_documents: bool = False
+
+    @cached_property
+    def has_dense_mask(self) -> bool:
+        """Only the GPU's bf16 attention kernel keeps documents apart without one."""
+        return self.mask_between_documents and (self.device.is_cpu or self.precision == "fp32")
 
     @cached_property
     def value_bytes(self) -> int:

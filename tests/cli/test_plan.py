@@ -1,0 +1,70 @@
+"""`outlast validate` and `outlast plan`, run as a user runs them."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+KEYS = "parameters steps nodes dp tp pp microBatchSize recompute memoryGiB stepSeconds mfu"
+
+
+def outlast(command, size, *options, **environment):
+    program = Path(sys.executable).with_name("outlast")
+    return subprocess.run(
+        [program, command, EXAMPLES / f"pretrain-{size}.yaml", *options],
+        capture_output=True,
+        text=True,
+        env=os.environ | environment,
+    )
+
+
+def planned(size, *options):
+    result = outlast("plan", size, "--json", *options)
+    assert result.returncode == 0, result.stderr
+    return json.loads(result.stdout)
+
+
+def test_the_67b_is_planned_without_its_data():
+    plan = planned("67b")
+    assert set(KEYS.split()) <= set(plan)
+    assert (plan["parameters"], plan["steps"], plan["nodes"]) == (67_425_001_472, 105_964, 64)
+    assert plan["dp"] * plan["tp"] * plan["pp"] == 512
+    assert planned("67b", "--gpu", "a100-40gb")["memoryGiB"] < 40 < plan["memoryGiB"] < 80
+
+
+def test_a_cpu_job_in_epochs_has_a_layout_but_no_steps():
+    plan = planned("tiny", "--set", "spec.training={epochs: 2}", "--set", "spec.nodes.count=3")
+    assert (plan["steps"], plan["nodes"], plan["dp"], plan["device"]) == (None, 3, 3, "cpu")
+
+
+@pytest.mark.parametrize(
+    ("command", "expected"), [("validate", "PretrainJob tiny is valid"), ("plan", "DP 1, TP 1")]
+)
+def test_the_commands_load_nothing_heavy(command, expected):
+    result = outlast(command, "tiny", PYTHONPROFILEIMPORTTIME="1")
+    assert (result.returncode, expected in result.stdout) == (0, True)
+    imported = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
+    assert "pydantic" in imported
+    assert not imported & {"torch", "ray", "s3fs", "pyarrow"}
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("validate 7b --set spec.nodes.cuont=2", "spec.nodes.cuont: unknown field"),
+        ("validate 7b --set spec.parallelism.tp=3", "spec.parallelism.tp: 3 does not divide"),
+        ("validate absent", "cannot read the job file"),
+        ("plan 67b --set spec.nodes.count=1 --set spec.nodes.min=1", "would fit on 3 nodes"),
+        ("plan 7b --gpu v100", "expected one of a100-40gb"),
+        ("plan tiny --gpu h200", "spec.nodes.gpusPerNode"),
+    ],
+)
+def test_bad_input_exits_2_with_one_message(arguments, message):
+    result = outlast(*arguments.split())
+    assert (result.returncode, result.stdout) == (2, "")
+    assert message in result.stderr
+    assert len(result.stderr.splitlines()) == 1
