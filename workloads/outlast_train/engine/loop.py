@@ -1,0 +1,124 @@
+"""The one training loop. Importing it does no tensor work, so a fork server may preload it."""
+
+import math
+import time
+from contextlib import closing
+from dataclasses import dataclass
+
+import torch
+import torch._dynamo  # FSDP and recompute would import it in each forked rank's first step
+
+from outlast_core.attempt import Attempt, Host, NumericsError, StepResult, Wishes
+from outlast_core.data.batch import Batches
+from outlast_core.data.batches import open_batches
+from outlast_core.planning.resolved import ResolvedTraining
+from outlast_train.engine.allocator import keep_freed_memory
+from outlast_train.engine.feed import Feed
+from outlast_train.engine.optimizer import AdamW
+from outlast_train.engine.start import Progress, fill_state
+from outlast_train.engine.totals import Totals, reduce_step, reduce_validation
+from outlast_train.model.decoder import DTYPES
+from outlast_train.objectives.pretrain import pretrain_loss
+from outlast_train.parallel.pipeline import run_passes
+from outlast_train.parallel.stage import Stage, build_stage
+from outlast_train.state.snapshot import Snapshots
+
+_CLIP_EPSILON = 1e-6
+
+
+def train(
+    attempt: Attempt, host: Host, device: torch.device, batches: Batches | None = None
+) -> None:
+    """Trains to the last step or to a wish to stop, and returns once that step's snapshot is whole.
+
+    Every rank of the default process group calls this.
+    """
+    job, training = attempt.job, attempt.job.training
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    else:
+        keep_freed_memory()
+    if batches is None:
+        batches = open_batches(
+            job.data,
+            attempt.output,
+            seed=training.seed,
+            global_batch_size=training.global_batch_size,
+            vocab_size=job.model.vocab_size,
+            validation_samples=training.validation_samples,
+        )
+    stage = build_stage(job.model, DTYPES[training.precision], attempt.layout, device)
+    optimizer = AdamW(stage.masters.weights, training.optimizer)
+    progress = fill_state(attempt, stage, optimizer.state())
+    stage.masters.publish()
+    with (
+        closing(Feed(batches, job, stage)) as feed,
+        closing(Snapshots(stage, optimizer.state(), host)) as snapshots,
+    ):
+        steps = _Steps(training, stage, optimizer, feed, snapshots, host)
+        while progress.step < training.steps:
+            progress, wishes = steps.take(progress, validate=batches.validation_rows > 0)
+            if wishes.stop:
+                break
+            if wishes.save and progress.step < training.steps:
+                snapshots.start(progress.step, progress.total_tokens, last=False)
+        snapshots.start(progress.step, progress.total_tokens, last=True)
+        snapshots.wait_until_done()
+
+
+@dataclass(frozen=True)
+class _Steps:
+    training: ResolvedTraining
+    stage: Stage
+    optimizer: AdamW
+    feed: Feed
+    snapshots: Snapshots
+    host: Host
+
+    def take(self, before: Progress, validate: bool) -> tuple[Progress, Wishes]:
+        step = before.step + 1
+        learning_rate = self.training.learning_rate_at(step)
+        totals = self._learn(step, learning_rate)
+        due = step % self.training.validation_every == 0 or step == self.training.steps
+        validation_loss = self._validate() if validate and due else None
+        progress = Progress(step, before.total_tokens + totals.targets)
+        if torch.distributed.get_rank() == 0:
+            result = StepResult(
+                step=step,
+                loss=totals.loss,
+                grad_norm=totals.grad_norm,
+                learning_rate=learning_rate,
+                step_tokens=totals.targets,
+                total_tokens=progress.total_tokens,
+                time=time.time(),
+                sample_digest=totals.digest,
+                validation_loss=validation_loss,
+            )
+            self.host.step_done(result)
+        return progress, totals.wishes
+
+    def _learn(self, step: int, learning_rate: float) -> Totals:
+        share = self.feed.training(step)
+        loss = run_passes(self.stage, share.micro_batches, pretrain_loss)
+        gradients = self.stage.take_gradients()
+        totals = reduce_step(self.stage, loss, gradients, share, self.host.wishes())
+        if not math.isfinite(totals.loss + totals.grad_norm):
+            raise NumericsError(
+                f"step {step} has the loss {totals.loss:g} and the gradient norm "
+                f"{totals.grad_norm:g}"
+            )
+        excess = (totals.grad_norm + _CLIP_EPSILON) / self.training.optimizer.gradient_clip
+        self.snapshots.wait_for_copy()
+        # The gradients are still sums, so one division both averages and clips them.
+        divisor = max(totals.targets, 1) * max(excess, 1.0)
+        self.optimizer.update(gradients, step, learning_rate, divisor)
+        self.stage.masters.publish()
+        return totals
+
+    @torch.no_grad()
+    def _validate(self) -> float:
+        loss, targets = torch.zeros((), dtype=torch.float64, device=self.stage.device), 0.0
+        for share in self.feed.validation():
+            loss += run_passes(self.stage, share.micro_batches, pretrain_loss)
+            targets += share.targets
+        return reduce_validation(self.stage, loss, targets)

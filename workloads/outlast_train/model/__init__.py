@@ -1,0 +1,1 @@
+"""The decoder as plain one-device PyTorch, and its Hugging Face form."""

@@ -1,0 +1,82 @@
+"""A pre-norm decoder. Parameter names are the checkpoint's names, so they never change."""
+
+from collections.abc import Callable
+from typing import cast
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from outlast_api.architecture import Architecture
+from outlast_api.training_spec import Precision
+from outlast_train.model.attention import Attention, Context
+from outlast_train.model.kernels import linear, rms_norm
+from outlast_train.model.micro_batch import MicroBatch
+from outlast_train.model.vocabulary import Embedding, Head
+
+DTYPES: dict[Precision, torch.dtype] = {"bf16": torch.bfloat16, "fp32": torch.float32}
+
+Objective = Callable[[Head, Tensor, MicroBatch], Tensor]
+"""From the head and the last hidden states to a micro-batch's summed loss."""
+
+
+class Norm(nn.Module):
+    def __init__(self, model: Architecture) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.empty(model.hidden_size))
+        self.epsilon = model.norm_epsilon
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        return rms_norm(hidden, self.weight, self.epsilon)
+
+
+class FeedForward(nn.Module):
+    def __init__(self, model: Architecture) -> None:
+        super().__init__()
+        self.gate = nn.Parameter(torch.empty(model.ffn_size, model.hidden_size))
+        self.up = nn.Parameter(torch.empty(model.ffn_size, model.hidden_size))
+        self.down = nn.Parameter(torch.empty(model.hidden_size, model.ffn_size))
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        gated = functional.silu(linear(hidden, self.gate)) * linear(hidden, self.up)
+        return linear(gated, self.down)
+
+
+class Layer(nn.Module):
+    def __init__(self, model: Architecture) -> None:
+        super().__init__()
+        self.attention_norm = Norm(model)
+        self.attention = Attention(model)
+        self.feed_forward_norm = Norm(model)
+        self.feed_forward = FeedForward(model)
+
+    def forward(self, hidden: Tensor, context: Context) -> Tensor:
+        hidden = hidden + self.attention(self.attention_norm(hidden), context)
+        return cast(Tensor, hidden + self.feed_forward(self.feed_forward_norm(hidden)))
+
+
+class Decoder(nn.Module):
+    """Hidden states have the shape (tokens, width). A pipeline stage drops the parts it lacks."""
+
+    def __init__(self, model: Architecture, dtype: torch.dtype) -> None:
+        super().__init__()
+        self.architecture, self.dtype = model, dtype
+        self.embedding: Embedding | None = Embedding(model, dtype)
+        self.layers = nn.ModuleDict({str(index): Layer(model) for index in range(model.layers)})
+        self.norm: Norm | None = Norm(model)
+        self.head: Head | None = Head(model)
+
+    def each_layer(self) -> list[Layer]:
+        return cast(list[Layer], list(self.layers.values()))
+
+    def forward(self, hidden: Tensor | None, batch: MicroBatch, objective: Objective) -> Tensor:
+        """What `objective` makes of the last hidden states; without a head, those states."""
+        context = Context(self.architecture, batch.tokens, batch.documents, self.dtype)
+        if self.embedding is not None:
+            hidden = self.embedding(batch.tokens)
+        for layer in self.layers.values():
+            hidden = layer(hidden, context)
+        assert hidden is not None
+        if self.norm is None or self.head is None:
+            return hidden
+        return objective(self.head, self.norm(hidden), batch)

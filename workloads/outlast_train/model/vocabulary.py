@@ -1,0 +1,126 @@
+"""The two ends of the decoder. Each may hold only a run of the vocabulary's rows."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Literal, cast
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from outlast_api.architecture import Architecture
+from outlast_train.model.kernels import product
+
+CHUNK_LOGITS = 2**25
+"""The most logits that exist at once."""
+_CACHED_LOGITS = 2**19
+
+
+@dataclass(frozen=True)
+class VocabularyShare:
+    """Which rows a module holds, and how it combines a result with the holders of the others."""
+
+    most_rows: int
+    """The size of the largest share."""
+    first_id: int = 0
+    combine: Callable[[Tensor, Literal["max", "sum"]], None] = lambda tensor, how: None
+
+    def locate(self, ids: Tensor, rows: int) -> tuple[Tensor, Tensor]:
+        """A valid row for each id, and as a column, whether that row is the id's own."""
+        shifted = ids - self.first_id
+        clamped = shifted.clamp(0, rows - 1)
+        return clamped, (clamped == shifted)[:, None]
+
+
+class Embedding(nn.Module):
+    """Its weight stays in fp32, so that a frequent token's gradient is summed in fp32."""
+
+    def __init__(self, model: Architecture, dtype: torch.dtype) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.empty(model.vocab_size, model.hidden_size))
+        self.dtype = dtype
+        self.share = VocabularyShare(model.vocab_size)
+        self.sparse_gradient = False
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        rows, held = self.share.locate(tokens.flatten(), len(self.weight))
+        vectors = functional.embedding(rows, self.weight, sparse=self.sparse_gradient)
+        return vectors.to(self.dtype) * held
+
+
+class Head(nn.Module):
+    def __init__(self, model: Architecture) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.empty(model.vocab_size, model.hidden_size))
+        self.share = VocabularyShare(model.vocab_size)
+
+    def forward(self, hidden: Tensor, targets: Tensor, weights: Tensor) -> Tensor:
+        """The sum of the targets' log-probabilities, each times its weight."""
+        arguments = (targets.flatten(), weights.flatten(), self.share, torch.is_grad_enabled())
+        return cast(Tensor, _LogLikelihood.apply(hidden, self.weight, *arguments))
+
+
+class _LogLikelihood(torch.autograd.Function):
+    """Takes both gradients while a chunk's logits exist, so none is kept or computed twice."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        hidden: Tensor,
+        weight: Tensor,
+        targets: Tensor,
+        weights: Tensor,
+        share: VocabularyShare,
+        training: bool,
+    ) -> Tensor:
+        # Ranks that hold a row more or less must still cut the same chunks.
+        size = max(1, CHUNK_LOGITS // share.most_rows)
+        total = hidden.new_zeros((), dtype=torch.float64)
+        hidden_gradient = torch.empty_like(hidden)
+        weight_gradient: Tensor | None = None
+        for start in range(0, len(hidden), size):
+            chunk = slice(start, start + size)
+            logits = product(hidden[chunk], weight.T)
+            log_probabilities, sums = _replace_with_gradient(logits, targets[chunk], share)
+            total += (log_probabilities * weights[chunk]).sum(dtype=torch.float64)
+            if training:
+                # Scaling the rows of the small factors saves a pass over the logits.
+                scale = -weights[chunk, None] / sums
+                hidden_gradient[chunk] = product(logits, weight) * scale
+                part = product(logits.T, (hidden[chunk] * scale).to(hidden.dtype))
+                weight_gradient = (
+                    part.float() if weight_gradient is None else weight_gradient.add_(part)
+                )
+            del logits
+        if weight_gradient is not None:
+            ctx.save_for_backward(hidden_gradient, weight_gradient.to(weight.dtype))
+        return total
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        of_hidden, of_weight = (saved.mul_(gradient) for saved in ctx.saved_tensors)
+        return of_hidden, of_weight, None, None, None, None
+
+
+def _replace_with_gradient(
+    logits: Tensor, targets: Tensor, share: VocabularyShare
+) -> tuple[Tensor, Tensor]:
+    """Turns each row into (softmax - one-hot) times a factor.
+
+    Returns the targets' log-probabilities, and the factors as a column.
+    """
+    columns, held = share.locate(targets, logits.shape[1])
+    peaks = logits.amax(1, keepdim=True).float()
+    share.combine(peaks, "max")
+    chosen = logits.gather(1, columns[:, None]) - peaks
+    size = max(1, _CACHED_LOGITS // logits.shape[1]) if logits.is_cpu else len(logits)
+    block_sums = []
+    for block, block_peaks in zip(logits.split(size), peaks.split(size), strict=True):
+        powers = block.float().sub_(block_peaks).exp_()
+        block_sums.append(powers.sum(1, keepdim=True))
+        block.copy_(powers)
+    totals = torch.stack([torch.cat(block_sums), chosen * held])
+    share.combine(totals, "sum")
+    sums, target_logits = totals
+    logits.scatter_(1, columns[:, None], (chosen.exp() - sums * held).to(logits.dtype))
+    return (target_logits - sums.log())[:, 0], sums

@@ -1,0 +1,1 @@
+"""One loss for each kind of job."""

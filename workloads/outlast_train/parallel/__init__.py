@@ -1,0 +1,1 @@
+"""Shards a model from outside: stages, tensor parallelism, recompute, ZeRO-1."""

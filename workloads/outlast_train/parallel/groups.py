@@ -1,0 +1,39 @@
+"""A rank's process groups."""
+
+from dataclasses import dataclass
+
+import torch
+import torch.distributed as dist
+
+from outlast_core.planning.layout import Layout
+from outlast_train.parallel.pieces import Place
+
+
+@dataclass(frozen=True)
+class Groups:
+    """None stands for a group of one."""
+
+    place: Place
+    stages: dist.ProcessGroup | None
+    replicas: dist.ProcessGroup | None
+    peers: dist.ProcessGroup | None
+
+
+def form_groups(layout: Layout, device: torch.device) -> Groups:
+    ranks = torch.arange(layout.world_size).view(layout.pp, layout.dp, layout.tp)
+
+    def along(dim: int) -> dist.ProcessGroup | None:
+        size = ranks.shape[dim]
+        if size == 1:
+            return None
+        if size == layout.world_size:
+            return dist.group.WORLD
+        members = ranks.movedim(dim, -1).reshape(-1, size).tolist()
+        group: dist.ProcessGroup = dist.new_subgroups_by_enumeration(members)[0]
+        return group
+
+    groups = Groups(Place.of(dist.get_rank(), layout), along(0), along(1), along(2))
+    if groups.stages is not None:
+        # NCCL needs all members in a group's first operation, and a send involves only two.
+        dist.all_reduce(torch.zeros(1, device=device), group=groups.stages)
+    return groups

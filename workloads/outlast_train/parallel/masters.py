@@ -1,0 +1,107 @@
+"""The fp32 master weights behind a decoder, and their fp32 gradients."""
+
+from functools import partial
+from typing import Protocol, cast
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
+from torch.distributed.tensor import DTensor
+
+from outlast_train.model.decoder import Decoder
+
+
+class Masters(Protocol):
+    weights: dict[str, Tensor]
+    """This rank's piece of each parameter."""
+
+    def publish(self) -> None:
+        """Makes the decoder compute with `weights` as they now are."""
+
+    def before_backward(self, last: bool) -> None:
+        """`last`: whether this micro-batch ends the step."""
+
+    def take_gradients(self) -> dict[str, Tensor]:
+        """For each of `weights`, the sum over all micro-batches and replicas."""
+
+
+class WholeMasters:
+    """For a single replica, which has nothing to gather or reduce."""
+
+    def __init__(self, decoder: Decoder, device: torch.device) -> None:
+        self.weights: dict[str, Tensor] = {}
+        self._gradients: dict[str, Tensor] = {}
+        self._copies: dict[str, Tensor] = {}
+        if decoder.embedding is not None:
+            decoder.embedding.sparse_gradient = True
+        for name, shaped in list(decoder.named_parameters()):
+            owner, _, attribute = name.rpartition(".")
+            weight = self.weights[name] = torch.empty(shaped.shape, device=device)
+            if decoder.dtype != weight.dtype and owner != "embedding":
+                weight = self._copies[name] = torch.empty_like(weight, dtype=decoder.dtype)
+            parameter = nn.Parameter(weight)
+            parameter.register_post_accumulate_grad_hook(partial(self._accumulate, name))
+            setattr(decoder.get_submodule(owner), attribute, parameter)
+
+    def _accumulate(self, name: str, parameter: Tensor) -> None:
+        gradient, parameter.grad = parameter.grad, None
+        assert gradient is not None
+        if name in self._gradients:
+            self._gradients[name].add_(gradient)
+        else:
+            self._gradients[name] = gradient.to_dense().float()
+
+    def publish(self) -> None:
+        for name, copy in self._copies.items():
+            copy.copy_(self.weights[name])
+
+    def before_backward(self, last: bool) -> None:
+        """Every micro-batch is alike here."""
+
+    def take_gradients(self) -> dict[str, Tensor]:
+        return {name: self._gradients.pop(name) for name in self.weights}
+
+
+class ShardedMasters:
+    """ZeRO-1: one all-gather and one reduce-scatter a step, however many micro-batches run."""
+
+    def __init__(self, decoder: Decoder, device: torch.device, group: dist.ProcessGroup) -> None:
+        mesh = DeviceMesh.from_group(group, device.type)
+        self._units: list[FSDPModule] = []
+        for module in (decoder.embedding, *decoder.each_layer(), decoder):
+            if module is None:
+                continue
+            dtype = torch.float32 if module is decoder.embedding else decoder.dtype
+            policy = MixedPrecisionPolicy(dtype, torch.float32, cast_forward_inputs=False)
+            fully_shard(module, mesh=mesh, reshard_after_forward=False, mp_policy=policy)
+            self._units.append(cast(FSDPModule, module))
+        for unit in self._units:
+            unit.set_reshard_after_backward(False, recurse=False)
+            if next(cast(nn.Module, unit).parameters(), None) is not None:
+                unit.set_gradient_divide_factor(1)
+                unit.set_force_sum_reduction_for_comms(True)
+        decoder.to_empty(device=device)
+        self._parameters = dict(decoder.named_parameters())
+        self.weights = {name: _local(weight) for name, weight in self._parameters.items()}
+
+    def publish(self) -> None:
+        for unit in self._units:
+            unit.reshard()
+
+    def before_backward(self, last: bool) -> None:
+        for unit in self._units:
+            unit.set_requires_gradient_sync(last, recurse=False)
+
+    def take_gradients(self) -> dict[str, Tensor]:
+        gradients = {}
+        for name, parameter in self._parameters.items():
+            gradients[name], parameter.grad = _local(parameter.grad), None
+        return gradients
+
+
+def _local(tensor: Tensor | None) -> Tensor:
+    assert isinstance(tensor, DTensor)
+    with torch.no_grad():
+        return tensor.to_local().detach()

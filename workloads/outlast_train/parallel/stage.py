@@ -1,0 +1,83 @@
+"""Builds one rank's part of the model. No rank ever holds more."""
+
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from outlast_api.architecture import Architecture
+from outlast_core.output.manifest import TensorInfo
+from outlast_core.planning.layout import Layout
+from outlast_train.model.decoder import Decoder
+from outlast_train.parallel.groups import Groups, form_groups
+from outlast_train.parallel.masters import Masters, ShardedMasters, WholeMasters
+from outlast_train.parallel.pieces import Piece, piece_of
+from outlast_train.parallel.tensor import split_among_peers, split_dim, sum_among_peers
+
+
+@dataclass(frozen=True)
+class Stage:
+    decoder: Decoder
+    masters: Masters
+    tensors: dict[str, TensorInfo]
+    layout: Layout
+    groups: Groups
+    device: torch.device
+
+    def piece(self, name: str) -> Piece:
+        return piece_of(self.tensors[name], self.layout, self.groups.place)
+
+    def take_gradients(self) -> dict[str, Tensor]:
+        """The whole step's gradient of each master weight."""
+        gradients = self.masters.take_gradients()
+        if self.groups.peers is not None:
+            shared = [gradients[name] for name, info in self.tensors.items() if info.tp_dim is None]
+            sum_among_peers(shared, self.groups.peers)
+        return gradients
+
+
+def build_stage(
+    model: Architecture, dtype: torch.dtype, layout: Layout, device: torch.device
+) -> Stage:
+    """The weights are allocated, and not yet filled."""
+    groups = form_groups(layout, device)
+    with torch.device("meta"):
+        decoder = Decoder(model, dtype)
+    _keep_stage(decoder, layout, groups.place.stage)
+    tensors = {
+        name: TensorInfo(
+            shape=weight.shape, stage=groups.place.stage, tp_dim=split_dim(name, weight)
+        )
+        for name, weight in decoder.named_parameters()
+    }
+    if groups.peers is not None:
+        split_among_peers(decoder, groups.peers)
+    if layout.recompute != "none":
+        for layer in decoder.each_layer():
+            _recompute(layer if layout.recompute == "full" else layer.feed_forward)
+    masters: Masters = (
+        WholeMasters(decoder, device)
+        if groups.replicas is None
+        else ShardedMasters(decoder, device, groups.replicas)
+    )
+    return Stage(decoder, masters, tensors, layout, groups, device)
+
+
+def _keep_stage(decoder: Decoder, layout: Layout, stage: int) -> None:
+    kept = layout.layers_of(stage)
+    for index in list(decoder.layers):
+        if int(index) not in kept:
+            del decoder.layers[index]
+    if stage > 0:
+        decoder.embedding = None
+    if stage < layout.pp - 1:
+        decoder.norm = decoder.head = None
+
+
+def _recompute(module: nn.Module) -> None:
+    # In place of a wrapper module, which would change the parameters' names.
+    module.forward = partial(
+        checkpoint, module.forward, use_reentrant=False, preserve_rng_state=False
+    )

@@ -1,0 +1,1 @@
+"""Tensors to and from a snapshot, in any layout."""

@@ -1,0 +1,116 @@
+"""Copies a rank's state to shared memory while the next step computes."""
+
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+from threading import Event
+
+import torch
+from torch import Tensor
+
+from outlast_core.attempt import Host, SnapshotPiece
+from outlast_core.output.manifest import RankFile
+from outlast_train.parallel.pieces import is_original
+from outlast_train.parallel.stage import Stage
+from outlast_train.state.file_format import (
+    bytes_of,
+    checksum,
+    encode_header,
+    identity,
+    parameter_of,
+)
+from outlast_train.state.shared_file import SharedFile
+
+
+class Snapshots:
+    """One snapshot at a time. `state` may change only after `wait_for_copy`."""
+
+    def __init__(self, stage: Stage, state: dict[str, Tensor], host: Host) -> None:
+        place = stage.groups.place
+        self._stage, self._host, self._rank = stage, host, place.rank(stage.layout)
+        self._state = {
+            key: tensor
+            for key, tensor in state.items()
+            if tensor.numel() and is_original(stage.tensors[parameter_of(key)], place)
+        }
+        self._described = stage.tensors if place.replica == place.peer == 0 else {}
+        self._header_size = len(self._header(0, 0, dict.fromkeys(self._state, checksum(b""))))
+        self._size = self._header_size + sum(tensor.nbytes for tensor in self._state.values())
+        self._files: dict[Path, SharedFile] = {}
+        self._stream = torch.cuda.Stream(stage.device) if stage.device.type == "cuda" else None
+        self._thread = ThreadPoolExecutor(1, "snapshot")
+        self._running: Future[None] | None = None
+        self._copied = Event()
+
+    def start(self, step: int, total_tokens: int, last: bool) -> None:
+        self.wait_until_done()
+        path = self._host.snapshot_path(last)
+        if self._stream is not None:
+            self._stream.wait_stream(torch.cuda.current_stream())
+        self._copied.clear()
+        self._running = self._thread.submit(self._write, path, step, total_tokens, last)
+
+    def wait_for_copy(self) -> None:
+        """Checksums are taken from the copy, so training need not wait for them."""
+        if self._running is not None:
+            self._copied.wait()
+            if self._running.done():
+                self.wait_until_done()
+
+    def wait_until_done(self) -> None:
+        running, self._running = self._running, None
+        if running is not None:
+            running.result()
+
+    def close(self) -> None:
+        self._thread.shutdown()
+        while self._files:
+            self._files.popitem()[1].release()
+
+    def _header(self, step: int, total_tokens: int, checksums: dict[str, str]) -> bytes:
+        shapes = {key: tuple(tensor.shape) for key, tensor in self._state.items()}
+        metadata = identity(step, total_tokens, self._stage.layout, self._rank) | checksums
+        return encode_header(shapes, torch.float32, metadata)
+
+    def _write(self, path: Path, step: int, total_tokens: int, last: bool) -> None:
+        try:
+            if self._stream is not None:
+                # The device and the stream are settings of each thread.
+                torch.cuda.set_stream(self._stream)
+            file = self._map(path)
+            copies = self._copy(file.bytes[self._header_size :])
+        finally:
+            self._copied.set()
+        checksums = {key: checksum(bytes_of(copy)) for key, copy in copies.items()}
+        header = self._header(step, total_tokens, checksums)
+        bytes_of(file.bytes)[: self._header_size] = header
+        piece = SnapshotPiece(
+            step=step,
+            total_tokens=total_tokens,
+            rank=self._rank,
+            path=path,
+            file=RankFile(size=self._size, checksum=checksum(header)),
+            tensors=self._described,
+            last=last,
+        )
+        self._host.snapshot_done(piece)
+
+    def _map(self, path: Path) -> SharedFile:
+        for stale in [known for known, file in self._files.items() if not file.is_current()]:
+            self._files.pop(stale).release()
+        if path not in self._files:
+            self._files[path] = SharedFile(path, self._size, pinned=self._stream is not None)
+        return self._files[path]
+
+    def _copy(self, memory: Tensor) -> dict[str, Tensor]:
+        sizes = [tensor.nbytes for tensor in self._state.values()]
+        copies = dict(zip(self._state, memory.split(sizes), strict=True))
+        for key, copy in copies.items():
+            source = self._state[key].view(-1).view(torch.uint8)
+            if source.is_cpu:
+                # torch would start a second team of threads, to compete with training's.
+                copy.numpy()[:] = source.numpy()
+            else:
+                copy.copy_(source, non_blocking=True)
+        if self._stream is not None:
+            self._stream.synchronize()
+        return copies
