@@ -17,8 +17,8 @@ from outlast_core.data.tokenizer import JobTokenizer
 PIECE_CHARACTERS = 2**17
 CHUNK_CHARACTERS = 2**19
 _CHUNK_PIECES = 2**13
-# No usual tokenizer joins a letter to the space or stop that follows it.
-_WORD_END = re.compile(r"[^\W_](?=[ \n，。])")
+# No usual tokenizer joins a letter to the space after it, and few join it to a Chinese stop.
+_WORD_ENDS = re.compile(r"[^\W_](?=[ \n])"), re.compile(r"[^\W_](?=[，。])")
 # Stands for the text before a piece, so that the piece is not taken for the start of a text.
 _LEAD = "a"
 
@@ -58,8 +58,8 @@ def _pieces(document: Document) -> Iterator[Piece]:
         text, start = text[start:] + block, 0
         while len(text) - start > 2 * PIECE_CHARACTERS:
             limit = start + 2 * PIECE_CHARACTERS
-            word_end = _WORD_END.search(text, start + PIECE_CHARACTERS, limit)
-            cut = word_end.end() if word_end else limit
+            found = (end.search(text, start + PIECE_CHARACTERS, limit) for end in _WORD_ENDS)
+            cut = next((match.end() for match in found if match), limit)
             yield Piece(text[start:cut], is_first, False)
             start, is_first = cut, False
     if text:
@@ -103,5 +103,5 @@ def _ids(tokenizer: JobTokenizer, texts: list[str]) -> list[list[int]]:
     try:
         encodings = tokenizer.backend.encode_batch_fast(texts, add_special_tokens=False)
     except Exception as error:  # `tokenizers` raises nothing narrower.
-        raise InputError(f"spec.model.tokenizer cannot encode this text: {error}") from None
+        raise InputError(f"spec.model.tokenizer: it cannot encode the text: {error}") from None
     return [encoding.ids for encoding in encodings]

@@ -4,10 +4,11 @@ import io
 import json
 from collections import deque
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future
+from concurrent.futures import CancelledError, Future
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from itertools import chain, islice
-from typing import IO
+from typing import IO, TypeVar
 
 import numpy as np
 
@@ -29,6 +30,8 @@ _SHARD_DOCUMENTS = 2**22
 # Raise it when the same files would give other chunks or tokens.
 _REVISION = 1
 
+_Item = TypeVar("_Item")
+
 
 @dataclass
 class PartJob:
@@ -41,6 +44,7 @@ class PartJob:
     files: dict[str, Version]
     tokens: int = 0
     bytes_read: int = 0
+    cancelled: bool = False
 
     @property
     def size(self) -> int:
@@ -49,6 +53,12 @@ class PartJob:
     @property
     def record(self) -> str:
         return f"{self.name}.json"
+
+    def until_cancelled(self, items: Iterator[_Item]) -> Iterator[_Item]:
+        for item in items:
+            if self.cancelled:
+                raise CancelledError
+            yield item
 
 
 def split_into_parts(
@@ -84,7 +94,7 @@ def tokenise_part(
         job.bytes_read = job.size
         return part
     hashed: dict[str, Version] = {}
-    remaining = islice(chunks(_documents(job, hashed)), part.chunks, None)
+    remaining = islice(_chunks(job, hashed), part.chunks, None)
     encoded = _in_order(map(submit, remaining), ahead)
     for first in encoded:
         prefix = f"{job.name}-{len(part.shards):04}"
@@ -107,27 +117,31 @@ def _work_so_far(record: str, output: str) -> Part:
     return part
 
 
+def _chunks(job: PartJob, hashed: dict[str, Version]) -> Iterator[list[Piece]]:
+    with files.first_reading(f"{job.field}.uri"):
+        yield from job.until_cancelled(chunks(_documents(job, hashed)))
+
+
 def _documents(job: PartJob, hashed: dict[str, Version]) -> Iterator[Document]:
     for uri, version in job.files.items():
-        done = job.bytes_read
+        done, digest = job.bytes_read, files.new_hash()
+        opened: AbstractContextManager[IO[bytes]]
         if version.size <= files.BLOCK_BYTES:
             content = storage.read(uri)
-            digest = files.new_hash(content).hexdigest()
-            yield from read_documents(uri, io.BytesIO(content), job.text_field)
+            digest.update(content)
+            opened = io.BytesIO(content)
         else:
-            digest = files.content_digest(uri)
-            with files.reading(uri) as file:
-                yield from _counting_bytes(job, uri, file)
-        hashed[uri] = files.with_digest(version, digest)
+            # A pass of its own, because Parquet is not read from start to end.
+            for block in job.until_cancelled(files.blocks(uri)):
+                digest.update(block)
+            opened = files.reading(uri)
+        with opened as file:
+            for number, document in enumerate(read_documents(uri, file, job.text_field), 1):
+                if number % 256 == 0:
+                    job.bytes_read = done + file.tell()
+                yield document
+        hashed[uri] = files.with_digest(version, digest.hexdigest())
         job.bytes_read = done + version.size
-
-
-def _counting_bytes(job: PartJob, uri: str, file: IO[bytes]) -> Iterator[Document]:
-    done = job.bytes_read
-    for number, document in enumerate(read_documents(uri, file, job.text_field)):
-        if number % 256 == 0:
-            job.bytes_read = done + file.tell()
-        yield document
 
 
 def _in_order(futures: Iterator[Future[Encoded]], ahead: int) -> Iterator[Encoded]:

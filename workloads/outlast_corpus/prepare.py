@@ -62,7 +62,7 @@ def prepare_data(spec: PretrainSpec, progress: Progress) -> PreparedData:
         _check_first_document(draft, length)
     for draft in given:
         progress(f"Checking {len(draft.listing.shards):,} token shards of {draft.source.uri}")
-        with files.blaming(f"{draft.path}.uri"):
+        with files.first_reading(f"{draft.path}.uri"):
             draft.shards = checker.check(draft.listing.shards)
         draft.finish(length)
     if tokenizer and texts:
@@ -86,7 +86,7 @@ def _list_sources(data: DataSpec, output: str, progress: Progress) -> list[_Draf
     for key, sources in ("sources", data.sources), ("validation", data.validation):
         for index, source in enumerate(sources):
             path = f"spec.data.{key}[{index}]"
-            with files.blaming(f"{path}.uri"):
+            with files.first_reading(f"{path}.uri"):
                 listing = list_source(source.uri, output)
             if skipped := listing.skipped:
                 more = f" and {len(skipped) - 3:,} more" if len(skipped) > 3 else ""
@@ -135,7 +135,7 @@ def _vocab_size(model: ModelSpec, tokenizer: JobTokenizer | None) -> int:
 
 def _check_first_document(draft: _Draft, sequence_length: int) -> None:
     """Finds an empty source or a wrong textField before hours are spent on other sources."""
-    with files.blaming(f"{draft.path}.uri"):
+    with files.first_reading(f"{draft.path}.uri"):
         for uri in draft.listing.texts:
             with files.reading(uri) as file:
                 documents = read_documents(uri, file, draft.source.text_field)

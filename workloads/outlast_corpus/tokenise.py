@@ -4,7 +4,6 @@ import os
 from collections.abc import Callable
 from concurrent.futures import FIRST_EXCEPTION, Future, ThreadPoolExecutor, wait
 
-from outlast_core.data.files import blaming
 from outlast_core.data.prepared import Part
 from outlast_core.data.tokenizer import JobTokenizer
 from outlast_corpus.encoding import Encoded, Piece, encode
@@ -30,13 +29,11 @@ def tokenise(
     def submit(chunk: list[Piece]) -> Future[Encoded]:
         return encoders.submit(encode, tokenizer, chunk)
 
-    def run(job: PartJob) -> Part:
-        with blaming(f"{job.field}.uri"):
-            return tokenise_part(job, output, submit, ahead=workers)
-
     progress(f"Tokenising {size / 1e6:,.1f} MB in {sum(len(job.files) for job in jobs):,} files")
     try:
-        futures = {job.name: readers.submit(run, job) for job in jobs}
+        futures = {
+            job.name: readers.submit(tokenise_part, job, output, submit, workers) for job in jobs
+        }
         while True:
             done, running = wait(futures.values(), _REPORT_SECONDS, FIRST_EXCEPTION)
             parts = {name: future.result() for name, future in futures.items() if future in done}
@@ -45,7 +42,7 @@ def tokenise(
             share = sum(job.bytes_read for job in jobs) / max(size, 1)
             progress(f"Tokenising: {share:.0%} read, {sum(job.tokens for job in jobs):,} tokens")
     finally:
-        # After an error or an interrupt, each reader stops when its next chunk is refused.
-        readers.shutdown(wait=False, cancel_futures=True)
-        encoders.shutdown(cancel_futures=True)
-        readers.shutdown()
+        for job in jobs:
+            job.cancelled = True
+        readers.shutdown(cancel_futures=True)
+        encoders.shutdown()

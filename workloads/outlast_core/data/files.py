@@ -67,17 +67,25 @@ def content_digest(uri: str) -> str:
 
 @contextmanager
 def blaming(field: str) -> Iterator[None]:
-    """Puts `field` before an InputError, and makes one of a file that is absent or forbidden."""
+    """Puts `field` before an InputError, and makes one of a missing file."""
     try:
         yield
     except InputError as error:
         raise InputError(f"{field}: {error}") from None
     except FileNotFoundError as error:
         raise InputError(f"{field}: {error.filename or error} does not exist") from None
-    except storage.StoreUnavailableError as error:
-        if type(error.__cause__).__name__ not in _REFUSALS:
-            raise
-        raise InputError(f"{field}: no access to {error}") from None
+
+
+@contextmanager
+def first_reading(field: str) -> Iterator[None]:
+    """`blaming`, where a refusal is the user's mistake too. Later, it may be a key that expired."""
+    with blaming(field):
+        try:
+            yield
+        except storage.StoreUnavailableError as error:
+            if type(error.__cause__).__name__ not in _REFUSALS:
+                raise
+            raise InputError(f"no access to {error}; check permissions and credentials") from None
 
 
 def check_protocol(uri: str) -> None:

@@ -6,6 +6,7 @@ import re
 import stat
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 from outlast_api.errors import InputError
 from outlast_core import storage
@@ -96,47 +97,54 @@ def _kind(uri: str) -> str | None:
 
 def _search(uri: str, is_glob: bool, output: str) -> dict[str, Version]:
     """The files in a folder, or those in or under a glob's matches."""
+    fs, path = storage.locate(uri)
+    root = re.split(r"[*?\[]", path)[0].rpartition("/")[0] if is_glob else path.rstrip("/")
+    own = _canonical(output) + "/"
+    if _canonical(fs.unstrip_protocol(root)).startswith(own):
+        # The user keeps the data in the output, but the job's own tokens are still not data.
+        own += "tokens/"
     if storage.is_local(uri):
-        path = storage.locate(uri)[1]
-        found = _search_local(
-            sorted(glob.glob(path, recursive=True)) if is_glob else [path], output
-        )
+        found = _search_local(glob.glob(path, recursive=True) if is_glob else [path], own)
     else:
-        found = _search_remote(uri, is_glob, output)
+        infos = fs.glob(path, detail=True) if is_glob else fs.find(path, detail=True)
+        found = _search_remote(fs, infos, root, own)
     return dict(sorted(dict(found).items()))
 
 
-def _search_local(paths: list[str], output: str) -> Iterator[tuple[str, Version]]:
+def _canonical(uri: str) -> str:
+    fs, path = storage.locate(uri)
+    return (
+        os.path.realpath(path) if storage.is_local(uri) else fs.unstrip_protocol(path).rstrip("/")
+    )
+
+
+def _search_local(paths: list[str], own: str) -> Iterator[tuple[str, Version]]:
     """Follows links, which fsspec does not."""
-    own = os.path.realpath(storage.locate(output)[1]) + "/" if storage.is_local(output) else None
-    if own and all(os.path.realpath(path).startswith(own) for path in paths):
-        # The user keeps the data in the output, but the job's own tokens are still not data.
-        own += "tokens/"
-    pending, folders = paths[::-1], set()
+    pending, folders = sorted(paths, reverse=True), set()
     while pending:
         path = pending.pop()
         real = os.path.realpath(path)
-        if real in folders or (own and f"{real}/".startswith(own)):
+        if real in folders or f"{real}/".startswith(own):
             continue
+        if re.search("[\udc80-\udcff]", path):
+            raise InputError(f"the name {path!a} is not UTF-8; rename it")
         status = os.stat(path)
         if stat.S_ISDIR(status.st_mode):
             folders.add(real)
             names = sorted(os.listdir(path), reverse=True)
             pending += [os.path.join(path, name) for name in names if not _is_hidden(name)]
         elif stat.S_ISREG(status.st_mode):
-            yield path, version_from_stat(status)
+            yield os.path.normpath(path), version_from_stat(status)
 
 
-def _search_remote(uri: str, is_glob: bool, output: str) -> Iterator[tuple[str, Version]]:
-    fs, path = storage.locate(uri)
-    root = re.split(r"[*?\[]", path)[0].rpartition("/")[0] if is_glob else path.rstrip("/")
-    infos = fs.glob(path, detail=True) if is_glob else fs.find(path, detail=True)
-    for folder in [name for name, info in infos.items() if info["type"] == "directory"]:
-        infos.update(fs.find(folder, detail=True))
-    output_fs, output_path = storage.locate(output)
-    own = output_fs.unstrip_protocol(output_path).rstrip("/") + "/"
-    if fs.unstrip_protocol(root).startswith(own):
-        own += "tokens/"
+def _search_remote(
+    fs: Any, infos: dict[str, dict[str, Any]], root: str, own: str
+) -> Iterator[tuple[str, Version]]:
+    # The matches of ** hold every folder, and searching the outermost ones is enough.
+    folders = {name.rstrip("/") for name, info in infos.items() if info["type"] == "directory"}
+    for folder in folders:
+        if folder.rpartition("/")[0] not in folders:
+            infos.update(fs.find(folder, detail=True))
     for name, info in infos.items():
         file = fs.unstrip_protocol(name)
         hidden = any(map(_is_hidden, name.removeprefix(root).split("/")))

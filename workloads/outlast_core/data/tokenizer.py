@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from outlast_api.errors import InputError
 from outlast_api.model_spec import BYTE_TOKENIZER, ModelSpec
 from outlast_core import storage
-from outlast_core.data.files import blaming, check_protocol, current_version
+from outlast_core.data.files import check_protocol, current_version, first_reading
 from outlast_core.data.prepared import TokenizerInfo
 
 if TYPE_CHECKING:
@@ -90,7 +90,7 @@ def _file_uri(model: ModelSpec) -> str | None:
     uri = model.tokenizer
     if uri is None or uri == BYTE_TOKENIZER:
         return None
-    with blaming("spec.model.tokenizer"), storage.reaching(uri):
+    with first_reading("spec.model.tokenizer"), storage.reaching(uri):
         check_protocol(uri)
         fs, path = storage.locate(uri)
         is_file = uri.endswith(".json") or fs.isfile(path)
@@ -101,7 +101,7 @@ def _read(uri: str) -> "Tokenizer":
     from tokenizers import Tokenizer
 
     fix = "name a tokenizer.json, a folder that holds one, or `bytes`"
-    with blaming("spec.model.tokenizer"):
+    with first_reading("spec.model.tokenizer"):
         try:
             if current_version(uri).size > MAX_TOKENIZER_BYTES:
                 raise InputError(f"{uri} is larger than {MAX_TOKENIZER_BYTES >> 20} MiB; {fix}")
@@ -116,7 +116,7 @@ def _read(uri: str) -> "Tokenizer":
 
 def _configured_end_token(tokenizer_uri: str) -> str | None:
     uri = storage.join(tokenizer_uri.rpartition("/")[0], "tokenizer_config.json")
-    with blaming("spec.model.tokenizer"):
+    with first_reading("spec.model.tokenizer"):
         try:
             token = json.loads(storage.read(uri)).get("eos_token")
         except FileNotFoundError:
