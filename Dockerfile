@@ -1,0 +1,45 @@
+# docker build --target operator -t REGISTRY/outlast-operator:0.1.0 .
+# docker build --target train -t REGISTRY/outlast-train:0.1.0 .
+
+# Any Linux image with Python 3.11 or later and its venv module.
+ARG BASE=python:3.11-slim-bookworm
+
+FROM ${BASE} AS environment
+RUN python3 -m venv /opt/outlast
+ENV PATH=/opt/outlast/bin:$PATH PYTHONUNBUFFERED=1
+
+# Each extra's requirements are a file of their own, so a change to the source reinstalls none.
+FROM environment AS wheel
+COPY . /source
+RUN pip wheel --no-cache-dir --no-deps --wheel-dir /dist /source \
+    && for extra in operator train; do python -c "import sys, tomllib; \
+p = tomllib.load(sys.stdin.buffer)['project']; \
+print(*p['dependencies'], *p['optional-dependencies'][sys.argv[1]], sep='\n')" \
+        $extra </source/pyproject.toml >/dist/$extra.txt || exit; done
+
+# pip compiles bytecode as it installs. Without it every process would compile torch and Ray anew.
+FROM environment AS operator
+COPY --from=wheel /dist/operator.txt /opt/outlast/
+RUN pip install --no-cache-dir --compile -r /opt/outlast/operator.txt
+COPY --from=wheel /dist/*.whl /opt/outlast/
+RUN pip install --no-cache-dir --compile --no-deps /opt/outlast/*.whl \
+    && echo outlast:x:1000:1000::/tmp:/bin/sh >>/etc/passwd
+USER 1000:1000
+CMD ["python", "-m", "outlast_operator"]
+
+FROM environment AS train
+# Plain `torch` is the CUDA build, which brings the CUDA libraries and NCCL. For another build,
+# name its version and say where pip finds it.
+ARG TORCH=torch
+ARG PIP_EXTRA_INDEX_URL
+ARG PIP_FIND_LINKS
+COPY --from=wheel /dist/train.txt /opt/outlast/
+RUN pip install --no-cache-dir --compile -r /opt/outlast/train.txt "$TORCH"
+COPY --from=wheel /dist/*.whl /opt/outlast/
+RUN pip install --no-cache-dir --compile --no-deps /opt/outlast/*.whl \
+    && echo outlast:x:1000:1000::/tmp:/bin/sh >>/etc/passwd
+# Some clusters mount the driver in /usr/local/nvidia.
+ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility \
+    LD_LIBRARY_PATH=${LD_LIBRARY_PATH:+$LD_LIBRARY_PATH:}/usr/local/nvidia/lib64
+USER 1000:1000
+CMD ["outlast", "--help"]

@@ -1,0 +1,146 @@
+"""Generates the CustomResourceDefinition. `python -m outlast_api.crd` rewrites crds/*.yaml."""
+
+import io
+from pathlib import Path
+from typing import Any
+
+from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue
+from pydantic_core import core_schema
+from ruamel.yaml import YAML
+
+from outlast_api.crd_rules import RULES
+from outlast_api.job import GROUP, VERSION, PretrainJob, PretrainSpec
+from outlast_api.schema import Record
+from outlast_api.status import JobStatus
+
+KIND = PretrainJob.__name__
+PLURAL = f"{KIND.lower()}s"
+FILE_NAME = f"{PLURAL}.yaml"
+
+Schema = dict[str, Any]
+
+# Name, type, path, and whether only `-o wide` shows it.
+_COLUMNS = [
+    ("Phase", "string", ".status.phase", False),
+    ("Reason", "string", ".status.reason", False),
+    ("Nodes", "integer", ".status.nodes", False),
+    ("Wanted", "integer", ".spec.nodes.count", False),
+    ("Step", "integer", ".status.step", False),
+    ("Steps", "integer", ".status.steps", False),
+    ("Loss", "number", ".status.loss", False),
+    ("Age", "date", ".metadata.creationTimestamp", False),
+    ("DP", "integer", ".status.dp", True),
+    ("TP", "integer", ".status.tp", True),
+    ("PP", "integer", ".status.pp", True),
+    ("Checkpoint", "integer", ".status.checkpointStep", True),
+    ("Message", "string", ".status.message", True),
+]
+
+
+class _WithRules(GenerateJsonSchema):
+    def model_schema(self, schema: core_schema.ModelSchema) -> JsonSchemaValue:
+        rules = RULES.get(schema["cls"])
+        return super().model_schema(schema) | ({"x-kubernetes-validations": rules} if rules else {})
+
+
+def structural_schema(model: type[Record], with_defaults: bool) -> Schema:
+    """The model's JSON Schema in the subset that Kubernetes takes: no $ref, null or union."""
+    root = model.model_json_schema(schema_generator=_WithRules)
+    definitions = root.pop("$defs")
+
+    def convert(given: Schema) -> Schema:
+        node = _inline(given, definitions)
+        node.pop("title", None)
+        if (default := node.pop("default", None)) is not None and with_defaults:
+            node["default"] = _without_nulls(default)
+        if "description" in node:
+            node["description"] = " ".join(node["description"].split())
+        if "const" in node:
+            node["enum"] = [node.pop("const")]
+        for bound in "Minimum", "Maximum":
+            if f"exclusive{bound}" in node:
+                node |= {bound.lower(): node[f"exclusive{bound}"], f"exclusive{bound}": True}
+        if node.get("additionalProperties") is True:
+            node["x-kubernetes-preserve-unknown-fields"] = node.pop("additionalProperties")
+        if "items" in node:
+            node["items"] = convert(node["items"])
+        if "properties" in node:
+            node["properties"] = {key: convert(value) for key, value in node["properties"].items()}
+        return node
+
+    return convert(root)
+
+
+def _without_nulls(value: Any) -> Any:
+    if not isinstance(value, dict):
+        return value
+    return {key: _without_nulls(item) for key, item in value.items() if item is not None}
+
+
+def _inline(given: Schema, definitions: dict[str, Schema]) -> Schema:
+    """Resolves one node's reference or union. What the node itself says has the last word."""
+    node = dict(given)
+    if "$ref" in node:
+        return _inline(definitions[node.pop("$ref").rpartition("/")[2]] | node, definitions)
+    if "anyOf" not in node:
+        return node
+    choices = [choice for choice in node.pop("anyOf") if choice != {"type": "null"}]
+    if choices == [{"type": "integer"}, {"type": "string"}]:
+        return node | {"x-kubernetes-int-or-string": True}
+    (choice,) = choices
+    return _inline(choice | node, definitions)
+
+
+def definition() -> Schema:
+    schema = {
+        "description": PretrainJob.__doc__,
+        "type": "object",
+        "required": ["spec"],
+        "properties": {
+            "apiVersion": {"type": "string"},
+            "kind": {"type": "string"},
+            "metadata": {"type": "object"},
+            "spec": structural_schema(PretrainSpec, with_defaults=True),
+            "status": structural_schema(JobStatus, with_defaults=False),
+        },
+        "x-kubernetes-validations": RULES[PretrainJob],
+    }
+    scale = {
+        "specReplicasPath": ".spec.nodes.count",
+        "statusReplicasPath": ".status.workerPods",
+        "labelSelectorPath": ".status.selector",
+    }
+    version = {
+        "name": VERSION,
+        "served": True,
+        "storage": True,
+        "subresources": {"status": {}, "scale": scale},
+        "additionalPrinterColumns": [
+            {"name": name, "type": kind, "jsonPath": path, "priority": int(wide)}
+            for name, kind, path, wide in _COLUMNS
+        ],
+        "schema": {"openAPIV3Schema": schema},
+    }
+    names = {"kind": KIND, "plural": PLURAL, "singular": KIND.lower(), "categories": ["outlast"]}
+    return {
+        "apiVersion": "apiextensions.k8s.io/v1",
+        "kind": "CustomResourceDefinition",
+        "metadata": {
+            "name": f"{PLURAL}.{GROUP}",
+            # Removing the definition would delete every job.
+            "annotations": {"helm.sh/resource-policy": "keep"},
+        },
+        "spec": {"group": GROUP, "scope": "Namespaced", "names": names, "versions": [version]},
+    }
+
+
+def render() -> str:
+    yaml, text = YAML(), io.StringIO()
+    yaml.width = 100_000  # folding would leave spaces at the ends of lines
+    yaml.representer.ignore_aliases = lambda _: True
+    yaml.dump(definition(), text)
+    return f"# Generated by `python -m outlast_api.crd`. Do not edit.\n{text.getvalue()}"
+
+
+if __name__ == "__main__":
+    (Path(__file__).parents[1] / FILE_NAME).write_text(render())

@@ -1,0 +1,96 @@
+"""A job's `status`, which only the operator writes."""
+
+from typing import Literal
+
+from pydantic import AwareDatetime
+
+from outlast_api.pod_spec import PodsSpec
+from outlast_api.report import Phase
+from outlast_api.schema import Record
+
+FINAL_PHASES = ("Succeeded", "Failed")
+
+
+class Condition(Record):
+    """One fact about the job, for `kubectl wait`."""
+
+    type: str
+    """PodsReady, Running, Succeeded or Failed."""
+    status: Literal["True", "False"]
+    """Whether it holds."""
+    reason: str
+    """Why, in one CamelCase word."""
+    message: str = ""
+    """Why, in a sentence."""
+    last_transition_time: AwareDatetime
+    """When status last changed."""
+
+
+class Ledger(Record):
+    """What the operator must remember about the job. Its fields may change in any release."""
+
+    revision: str = ""
+    """A digest of what the job's pods are made from."""
+    defaults: PodsSpec = PodsSpec.model_construct()
+    """The chart's defaults when this revision began."""
+    next_pod: int = 0
+    """The number in the name of the next pod."""
+    lost: list[str] = []
+    """The latest pods that died or were on a node that was lost."""
+    failures: int = 0
+    """Rounds of pods that have exited by themselves since the last new checkpoint."""
+    failures_from: int = 0
+    """Pods numbered below this belong to a round that has been counted."""
+    last_failure: str = ""
+    """How the latest of those pods ended."""
+    retry_time: AwareDatetime | None = None
+    """No pod is made before this time."""
+    notice_session: str = ""
+    """The supervisor whose notices last became events."""
+    notice_number: int = 0
+    """The last of those notices."""
+
+
+class JobStatus(Record):
+    """What the job is doing."""
+
+    phase: Phase = "Pending"
+    """Pending until the job first trains; Recovering whenever it has stopped training since."""
+    reason: str = ""
+    """Why the job is in this phase, in one CamelCase word."""
+    message: str = ""
+    """Why the job is in this phase, in a sentence."""
+    conditions: list[Condition] = []
+    """Facts about the job, for `kubectl wait`."""
+    observed_generation: int | None = None
+    """The generation of the spec that this status describes."""
+    start_time: AwareDatetime | None = None
+    """When the job first trained."""
+    completion_time: AwareDatetime | None = None
+    """When the job succeeded or failed."""
+    worker_pods: int = 0
+    """Worker pods that exist and are not on their way out."""
+    selector: str = ""
+    """The label selector of the worker pods."""
+    nodes: int = 0
+    """Nodes that train now."""
+    dp: int | None = None
+    """Data parallel replicas in the latest layout."""
+    tp: int | None = None
+    """Tensor parallel degree of the latest layout."""
+    pp: int | None = None
+    """Pipeline stages in the latest layout."""
+    attempt: int = 0
+    """Rises each time that training starts on a set of nodes."""
+    step: int = 0
+    """The latest finished step."""
+    steps: int | None = None
+    """Steps in the whole run."""
+    loss: float | None = None
+    """The training loss of the latest step."""
+    tokens_per_second: float | None = None
+    """The speed of training."""
+    checkpoint_step: int | None = None
+    """The step of the newest checkpoint in the output."""
+    ledger: Ledger = Ledger.model_construct()
+    """What the operator must remember about the job. Its fields may change in any release."""

@@ -1,0 +1,63 @@
+{{- $image := include "outlast.image" (dict "root" . "name" "outlast-train") }}
+{{- $settings := dict
+  "namespace" .Release.Namespace
+  "labels" (include "outlast.selectorLabels" . | fromYaml)
+  "startTimeout" .Values.startTimeout
+  "pods" (merge (deepCopy (.Values.pods | default dict)) (dict "image" $image)) }}
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: outlast-operator
+  namespace: {{ .Release.Namespace | quote }}
+  labels: {{- include "outlast.labels" . | nindent 4 }}
+spec:
+  replicas: 1
+  strategy: {type: Recreate}
+  selector:
+    matchLabels: {{- include "outlast.selectorLabels" . | nindent 6 }}
+  template:
+    metadata:
+      labels: {{- include "outlast.labels" . | nindent 8 }}
+    spec:
+      serviceAccountName: outlast-operator
+      securityContext:
+        runAsNonRoot: true
+        seccompProfile: {type: RuntimeDefault}
+      nodeSelector: {{ toJson .Values.operator.nodeSelector }}
+      affinity: {{ toJson .Values.operator.affinity }}
+      imagePullSecrets: {{ toJson .Values.operator.imagePullSecrets }}
+      tolerations:
+        # Leave a lost node soon: no pod is replaced while the operator is on it.
+        - {key: node.kubernetes.io/unreachable, operator: Exists, effect: NoExecute, tolerationSeconds: 10}
+        {{- range .Values.operator.tolerations }}
+        - {{ toJson . }}
+        {{- end }}
+      containers:
+        - name: operator
+          image: {{ include "outlast.image" (dict "root" . "name" "outlast-operator") | quote }}
+          command: [python, -m, outlast_operator]
+          env:
+            # Without it kopf asks for the user's name, which the image need not know.
+            - name: POD_ID
+              valueFrom: {fieldRef: {fieldPath: metadata.name}}
+            - name: OUTLAST_OPERATOR_SETTINGS
+              {{- /* Kubernetes would expand $(NAME) here, and reads $$ as $. */}}
+              value: {{ toJson $settings | replace "$" "$$" | quote }}
+          resources: {{ toJson .Values.operator.resources }}
+          securityContext:
+            allowPrivilegeEscalation: false
+            capabilities: {drop: [ALL]}
+            readOnlyRootFilesystem: true
+          terminationMessagePolicy: FallbackToLogsOnError
+          startupProbe:
+            httpGet: {path: /healthz, port: 8080}
+            periodSeconds: 1
+            failureThreshold: 120
+          livenessProbe:
+            httpGet: {path: /healthz, port: 8080}
+            timeoutSeconds: 10
+            failureThreshold: 6
+          volumeMounts:
+            - {name: tmp, mountPath: /tmp}
+      volumes:
+        - {name: tmp, emptyDir: {}}

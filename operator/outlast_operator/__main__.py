@@ -1,0 +1,27 @@
+"""`python -m outlast_operator`"""
+
+import logging
+import os
+
+import kopf
+
+import outlast_operator.handlers  # noqa: F401 - registers them
+from outlast_operator.settings import SETTINGS_VARIABLE, OperatorSettings
+
+HEALTH_ENDPOINT = "http://0.0.0.0:8080/healthz"
+
+
+def main() -> None:
+    settings = OperatorSettings.model_validate_json(os.environ[SETTINGS_VARIABLE])
+    kopf.configure()
+    logging.getLogger("kopf.objects").setLevel(logging.WARNING)  # or it logs every watch event
+    kopf.run(
+        clusterwide=True,
+        standalone=True,
+        liveness_endpoint=HEALTH_ENDPOINT,
+        memo=kopf.Memo(settings=settings),
+    )
+
+
+if __name__ == "__main__":
+    main()

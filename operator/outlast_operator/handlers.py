@@ -1,0 +1,94 @@
+"""kopf's handlers. They only start and wake the jobs' loops.
+
+They are all event handlers: any other kind makes kopf store its own state on the job, and a
+timer or a daemon adds a finalizer.
+"""
+
+import asyncio
+from typing import Any
+
+import aiohttp
+import kopf
+
+from outlast_api.crd import PLURAL
+from outlast_api.job import GROUP, VERSION
+from outlast_operator.identity import JOB_LABEL, KIND_LABEL, Identity, Json
+from outlast_operator.job_loop import Context, JobLoop
+from outlast_operator.kube import Kube
+from outlast_operator.observation import node_is_lost
+from outlast_operator.settings import OperatorSettings
+
+
+class Loops:
+    """The running loops, by kind, namespace and name."""
+
+    def __init__(self, context: Context) -> None:
+        self.context = context
+        self._running: dict[tuple[str, str, str], tuple[JobLoop, asyncio.Task[None]]] = {}
+
+    def see_job(self, job: Json) -> None:
+        identity = Identity.of(job, self.context.key)
+        key = identity.kind, identity.namespace, identity.name
+        if key in self._running:
+            loop, task = self._running[key]
+            if loop.identity == identity and not task.done():
+                if not loop.knows(job):
+                    loop.wake()
+                return
+            task.cancel()
+        loop = JobLoop(self.context, identity)
+        task = asyncio.create_task(loop.run())
+        self._running[key] = loop, task
+        task.add_done_callback(lambda _: self._forget(key, loop))
+
+    def _forget(self, key: tuple[str, str, str], loop: JobLoop) -> None:
+        if key in self._running and self._running[key][0] is loop:
+            del self._running[key]
+
+    def wake(self, kind: str, namespace: str, name: str) -> None:
+        if running := self._running.get((kind, namespace, name)):
+            running[0].wake()
+
+    async def close(self) -> None:
+        for _, task in self._running.values():
+            task.cancel()
+        await self.context.http.close()
+
+
+@kopf.on.startup(errors=kopf.ErrorsMode.PERMANENT)
+async def start(settings: kopf.OperatorSettings, memo: kopf.Memo, **_: Any) -> None:
+    settings.posting.enabled = False
+    settings.scanning.disabled = True  # so that it needs no right to list CRDs and namespaces
+    settings.watching.label_selectors["v1", "pods"] = JOB_LABEL
+    own: OperatorSettings = memo.settings
+    kube = Kube()
+    key = await kube.operator_key(own.namespace)
+    http = aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0))
+    memo.loops = Loops(Context(own, key, kube, http, lost_nodes=set()))
+
+
+@kopf.on.cleanup()
+async def stop(memo: kopf.Memo, **_: Any) -> None:
+    await memo.loops.close()
+
+
+@kopf.on.event(GROUP, VERSION, PLURAL)
+async def on_job(body: kopf.Body, memo: kopf.Memo, **_: Any) -> None:
+    memo.loops.see_job(dict(body))
+
+
+@kopf.on.event("v1", "pods")
+async def on_pod(labels: kopf.Labels, namespace: str | None, memo: kopf.Memo, **_: Any) -> None:
+    memo.loops.wake(labels.get(KIND_LABEL), namespace, labels.get(JOB_LABEL))
+
+
+@kopf.on.event("v1", "nodes")
+async def on_node(
+    event: kopf.RawEvent, body: kopf.Body, name: str | None, memo: kopf.Memo, **_: Any
+) -> None:
+    """Wakes no loop: Kubernetes marks a lost node's pods as not ready, and that does."""
+    lost_nodes = memo.loops.context.lost_nodes
+    if event["type"] != "DELETED" and node_is_lost(dict(body)):
+        lost_nodes.add(name)
+    else:
+        lost_nodes.discard(name)

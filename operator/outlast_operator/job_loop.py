@@ -1,0 +1,153 @@
+"""One job's loop: gather, call `reconcile`, apply."""
+
+import asyncio
+import contextlib
+import logging
+import time
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
+
+import aiohttp
+from pydantic import ValidationError
+from yarl import URL
+
+from outlast_api.launch import CONTROL_PORT
+from outlast_api.report import Report
+from outlast_api.status import FINAL_PHASES
+from outlast_operator.identity import Identity, Json
+from outlast_operator.kube import Kube, RefusedError
+from outlast_operator.observation import Observation, Pod, Refusal
+from outlast_operator.reconcile import Decision, cluster_view, reconcile, stored_status
+from outlast_operator.settings import OperatorSettings
+
+POLL_SECONDS = 2
+# A watch that reconnects does not say what was deleted meanwhile.
+REREAD_SECONDS = 60
+REPORT_TIMEOUT = aiohttp.ClientTimeout(total=5)
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Context:
+    """What all loops share."""
+
+    settings: OperatorSettings
+    key: bytes = field(repr=False)
+    kube: Kube
+    http: aiohttp.ClientSession
+    lost_nodes: set[str]
+
+
+class JobLoop:
+    def __init__(self, context: Context, identity: Identity) -> None:
+        self.identity = identity
+        self._context = context
+        self._changed = asyncio.Event()
+        self._job: Json | None = None
+        self._pods: list[Json] = []
+        self._read_at = 0.0
+        self._refusal: Refusal | None = None
+
+    def wake(self) -> None:
+        """Makes the loop read the job and its pods again, now."""
+        self._changed.set()
+
+    def knows(self, job: Json) -> bool:
+        """Whether this is the version last read or written, so that its event is no news."""
+        version = job["metadata"]["resourceVersion"]
+        return self._job is not None and self._job["metadata"]["resourceVersion"] == version
+
+    async def run(self) -> None:
+        """Returns when the job is gone, or has ended and has no pods."""
+        while True:
+            try:
+                if not await self._pass():
+                    return
+            except Exception:
+                logger.exception(
+                    "%s/%s: will try again", self.identity.namespace, self.identity.name
+                )
+                await asyncio.sleep(POLL_SECONDS)
+                self.wake()
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self._changed.wait(), POLL_SECONDS)
+
+    async def _pass(self) -> bool:
+        """Returns whether there may be more to do."""
+        if (
+            self._changed.is_set()
+            or not self._job
+            or time.monotonic() > self._read_at + REREAD_SECONDS
+        ):
+            await self._read()
+        job = self._job
+        if job is None:
+            return False
+        pods = [Pod.of(pod, self._context.lost_nodes) for pod in self._pods]
+        ended = stored_status(job).phase in FINAL_PHASES
+        report, silence = (None, None) if ended else await self._ask_supervisor(job, pods)
+        now = datetime.now(UTC).replace(microsecond=0)
+        seen = Observation(self.identity, job, pods, now, report, silence, self._refusal)
+        await self._apply(job, reconcile(seen, self._context.settings))
+        return not ended or bool(pods)
+
+    async def _read(self) -> None:
+        self._changed.clear()
+        self._read_at = time.monotonic()
+        before, self._job = self._job, await self._context.kube.job(self.identity)
+        self._pods = await self._context.kube.pods(self.identity)
+        if before and self._job and before["spec"] != self._job["spec"]:
+            self._refusal = None
+
+    async def _ask_supervisor(self, job: Json, pods: list[Pod]) -> tuple[Report | None, str | None]:
+        """The report, or why a running head gave none."""
+        heads = (
+            pod for pod in pods if pod.role == "head" and pod.name.startswith(self.identity.stem)
+        )
+        address = next((head.address for head in heads if head.address), None)
+        if address is None:
+            return None, None
+        try:
+            async with self._context.http.post(
+                URL.build(scheme="http", host=address, port=CONTROL_PORT, path="/report"),
+                json=cluster_view(job, pods).model_dump(),
+                headers={"Authorization": f"Bearer {self.identity.token}"},
+                timeout=REPORT_TIMEOUT,
+                # The head runs a user's image, which must not send the operator elsewhere.
+                allow_redirects=False,
+                raise_for_status=True,
+            ) as response:
+                return Report.model_validate_json(await response.read()), None
+        except TimeoutError:
+            return None, f"no answer on port {CONTROL_PORT}"
+        except (aiohttp.ClientError, ValidationError) as error:
+            return None, str(error)
+
+    async def _apply(self, job: Json, decision: Decision) -> None:
+        kube = self._context.kube
+        # Events go first: one made twice is refused by its name, but one missed would be lost.
+        for event in decision.events:
+            try:
+                await kube.create(event)
+            except RefusedError as error:
+                logger.warning("an event was refused: %s", error)
+        if decision.status != stored_status(job):
+            self._job = await kube.store_status(job, decision.status)
+        if self._job is None or decision.delete or decision.create:
+            self.wake()  # what was read is out of date
+        if self._job is None:
+            return
+        for pod in decision.delete:
+            logger.info("deleting pod %s/%s", self.identity.namespace, pod.name)
+            await kube.delete_pod(self.identity.namespace, pod.name, pod.needs_force)
+        if decision.create:
+            self._refusal = await self._create(decision.create)
+
+    async def _create(self, objects: list[Json]) -> Refusal | None:
+        for body in objects:
+            try:
+                await self._context.kube.create(body)
+            except RefusedError as error:
+                return Refusal(str(error), error.malformed, datetime.now(UTC))
+        return None

@@ -1,0 +1,77 @@
+"""Turns the supervisor's report and the state of the pods into a phase and conditions."""
+
+import math
+from datetime import datetime
+
+from outlast_api.report import Phase, Report
+from outlast_api.status import FINAL_PHASES, Condition, JobStatus
+from outlast_operator.observation import Cause, Observation, Pod, State
+
+MAX_MESSAGE = 4096
+PODS_READY = Cause("PodsReady", "")
+_PROGRESS = {"dp", "tp", "pp", "attempt", "step", "steps", "loss", "checkpoint_step"}
+
+
+def with_progress(status: JobStatus, report: Report | None) -> JobStatus:
+    """A new head reports blanks until it has read the output; the last known values stay."""
+    if report is None:
+        return status
+    known = {name: value for name, value in report if name in _PROGRESS and value}
+    if not math.isfinite(known.get("loss", 0)):
+        del known["loss"]  # JSON cannot hold it
+    speed = round(report.tokens_per_second, 1) if report.tokens_per_second else None
+    return status.model_copy(
+        update=known | {"nodes": len(report.nodes), "tokens_per_second": speed}
+    )
+
+
+def current_phase(
+    stored: JobStatus, seen: Observation, head: Pod | None, pods: Cause
+) -> tuple[Phase, Cause]:
+    """The phase of a job that has not ended. `head` is the active one, if there is one."""
+    waiting: Phase = "Recovering" if stored.start_time else "Pending"
+    report = seen.report if head else None
+    if report and report.phase == "Running":
+        return "Running", Cause(report.reason, report.message)
+    if report:
+        # The supervisor knows that it lacks nodes, but not why.
+        explained = report.reason == "WaitingForNodes" and pods != PODS_READY
+        return waiting, pods if explained else Cause(report.reason, report.message)
+    if head and head.state is State.READY and seen.silence:
+        # Training does not depend on the operator, so it most likely goes on.
+        return stored.phase, Cause("HeadNotAnswering", f"pod {head.name}: {seen.silence}")
+    return waiting, pods
+
+
+def in_phase(
+    status: JobStatus, phase: Phase, cause: Cause, pods: Cause, now: datetime
+) -> JobStatus:
+    cause = Cause(cause.reason, cause.message[:MAX_MESSAGE])
+    facts = [("PodsReady", pods == PODS_READY, pods)]
+    for name in "Running", "Succeeded", "Failed":
+        facts.append((name, phase == name, cause if phase == name else Cause(phase, "")))
+    update = {
+        "phase": phase,
+        "reason": cause.reason,
+        "message": cause.message,
+        "conditions": [_condition(status, *fact, now) for fact in facts],
+        "start_time": status.start_time or (now if phase in ("Running", "Succeeded") else None),
+        "completion_time": now if phase in FINAL_PHASES else None,
+    }
+    idle = {} if phase == "Running" else {"nodes": 0, "tokens_per_second": None}
+    return status.model_copy(update=update | idle)
+
+
+def _condition(status: JobStatus, name: str, holds: bool, cause: Cause, now: datetime) -> Condition:
+    unchanged = (
+        each.last_transition_time
+        for each in status.conditions
+        if (each.type, each.status) == (name, str(holds))
+    )
+    return Condition(
+        type=name,
+        status="True" if holds else "False",
+        reason=cause.reason,
+        message=cause.message[:MAX_MESSAGE],
+        last_transition_time=next(unchanged, now),
+    )

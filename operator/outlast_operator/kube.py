@@ -1,0 +1,116 @@
+"""The operator's few requests to the Kubernetes API, as plain JSON."""
+
+import asyncio
+import base64
+import json
+import secrets
+from typing import Any
+
+import kubernetes
+from kubernetes.dynamic import DynamicClient
+from kubernetes.dynamic.exceptions import ConflictError, DynamicApiError, NotFoundError
+
+from outlast_api.crd import KIND
+from outlast_api.job import GROUP, VERSION
+from outlast_api.status import JobStatus
+from outlast_operator.identity import Identity, Json, selector
+
+KEY_SECRET = "outlast-operator-key"
+TIMEOUT_SECONDS = 30
+
+
+class RefusedError(Exception):
+    """The API server understood a request to create an object, and said no."""
+
+    def __init__(self, message: str, malformed: bool) -> None:
+        super().__init__(message)
+        self.malformed = malformed
+
+
+class Kube:
+    def __init__(self) -> None:
+        """Fails if the CRD is not served, since nothing would then be watched."""
+        kubernetes.config.load_config()
+        self._client = DynamicClient(kubernetes.client.ApiClient())
+        self._resources = {
+            kind: self._client.resources.get(api_version=api_version, kind=kind)
+            for api_version, kinds in {
+                "v1": ["Event", "Pod", "Secret", "Service"],
+                "networking.k8s.io/v1": ["NetworkPolicy"],
+                f"{GROUP}/{VERSION}": [KIND],
+            }.items()
+            for kind in kinds
+        }
+
+    async def _request(
+        self, method: str, kind: str, namespace: str, name: str | None = None, **options: Any
+    ) -> Json:
+        path = self._resources[kind].path(name=name, namespace=namespace)
+
+        def send() -> Json:
+            response = self._client.request(
+                method, path, serialize=False, _request_timeout=TIMEOUT_SECONDS, **options
+            )
+            answer: Json = json.loads(response.data)
+            return answer
+
+        return await asyncio.to_thread(send)
+
+    async def operator_key(self, namespace: str) -> bytes:
+        """Made at the first start. It outlives the chart, so a reinstall keeps every token."""
+        secret = {"apiVersion": "v1", "kind": "Secret", "immutable": True}
+        metadata = {"name": KEY_SECRET, "namespace": namespace}
+        await self.create(
+            secret | {"metadata": metadata, "stringData": {"key": secrets.token_hex()}}
+        )
+        stored = await self._request("get", "Secret", namespace, KEY_SECRET)
+        return base64.b64decode(stored["data"]["key"])
+
+    async def job(self, identity: Identity) -> Json | None:
+        try:
+            job = await self._request("get", identity.kind, identity.namespace, identity.name)
+        except NotFoundError:
+            return None
+        return job if job["metadata"]["uid"] == identity.uid else None
+
+    async def pods(self, identity: Identity) -> list[Json]:
+        """Also those of a deleted job of the same name, which may still be saving."""
+        labels = selector(identity.labels())
+        listing = await self._request("get", "Pod", identity.namespace, label_selector=labels)
+        return [pod for pod in listing["items"] if _controller_kind(pod) == identity.kind]
+
+    async def store_status(self, job: Json, status: JobStatus) -> Json | None:
+        """The job as stored, or None if it has changed or gone since it was read."""
+        meta = job["metadata"]
+        body = job | {"status": status.model_dump(mode="json", exclude_none=True)}
+        name = f"{meta['name']}/status"
+        try:
+            return await self._request("put", job["kind"], meta["namespace"], name, body=body)
+        except (ConflictError, NotFoundError):
+            return None
+
+    async def create(self, body: Json) -> None:
+        """Does nothing if the object exists."""
+        # Without this, a misspelt field of a pod template would be dropped in silence.
+        strict = [("fieldValidation", "Strict")]
+        namespace = body["metadata"]["namespace"]
+        try:
+            await self._request("post", body["kind"], namespace, body=body, query_params=strict)
+        except DynamicApiError as error:
+            if error.status not in (400, 403, 409, 422):
+                raise
+            answer = json.loads(str(error.body))
+            if answer.get("reason") != "AlreadyExists":
+                raise RefusedError(answer["message"], error.status in (400, 422)) from None
+
+    async def delete_pod(self, namespace: str, name: str, force: bool) -> None:
+        try:
+            grace = 0 if force else None
+            await self._request("delete", "Pod", namespace, name, grace_period_seconds=grace)
+        except NotFoundError:
+            return
+
+
+def _controller_kind(pod: Json) -> str | None:
+    owners = pod["metadata"].get("ownerReferences", [])
+    return next((owner["kind"] for owner in owners if owner.get("controller")), None)

@@ -1,0 +1,71 @@
+"""Keeps the part of a job's status that is the operator's own memory."""
+
+from datetime import timedelta
+
+from outlast_api.job import PretrainJob
+from outlast_api.report import Notice, Report
+from outlast_api.status import JobStatus, Ledger
+from outlast_operator.identity import digest
+from outlast_operator.observation import DEAD, Observation, Pod, State
+from outlast_operator.settings import OperatorSettings
+
+MAX_FAILURES = 4
+MAX_BACKOFF_SECONDS = 300
+MAX_LOST = 128
+
+
+def with_revision(
+    ledger: Ledger, seen: Observation, job: PretrainJob, settings: OperatorSettings
+) -> Ledger:
+    """A job keeps the chart's defaults until its own spec changes in more than its size."""
+    # Without defaults, so that a field added by a newer operator restarts nothing.
+    spec = job.spec.model_dump(exclude={"nodes"}, exclude_defaults=True)
+    nodes = job.spec.nodes.model_dump(exclude={"count", "min"}, exclude_defaults=True)
+    revision = digest([spec, nodes, seen.identity.token])
+    if revision == ledger.revision:
+        return ledger
+    fresh = {"revision": revision, "defaults": settings.pods, "failures": 0, "retry_time": None}
+    return ledger.model_copy(update=fresh)
+
+
+def with_losses(ledger: Ledger, pods: list[Pod]) -> Ledger:
+    dead = [pod.name for pod in pods if pod.state in DEAD and pod.name not in ledger.lost]
+    # A pod that is still listed must stay, or the next pass would add it again.
+    listed = {pod.name for pod in pods}
+    lost = ledger.lost + dead
+    kept = [name for name in lost[:-MAX_LOST] if name in listed] + lost[-MAX_LOST:]
+    return ledger.model_copy(update={"lost": kept})
+
+
+def new_failure(ledger: Ledger, pods: list[Pod]) -> Pod | None:
+    """Pods that existed at the last failure belong to its round, so 64 of them count as one."""
+    crashed = (pod for pod in pods if pod.state is State.CRASHED)
+    return next((pod for pod in crashed if pod.number >= ledger.failures_from), None)
+
+
+def with_failures(
+    stored: JobStatus, ledger: Ledger, seen: Observation, failed: Pod | None
+) -> Ledger:
+    saved = seen.report.checkpoint_step if seen.report else None
+    if (saved or 0) > (stored.checkpoint_step or 0):
+        ledger = ledger.model_copy(update={"failures": 0})
+    if failed is None:
+        return ledger
+    backoff = min(2 ** (ledger.failures + 1) - 2, MAX_BACKOFF_SECONDS)
+    counted = {
+        "failures": ledger.failures + 1,
+        "failures_from": ledger.next_pod,
+        "last_failure": failed.cause.message,
+        "retry_time": seen.now + timedelta(seconds=backoff),
+    }
+    return ledger.model_copy(update=counted)
+
+
+def take_notices(ledger: Ledger, report: Report | None) -> tuple[Ledger, list[Notice]]:
+    """The report's notices that have not become events yet."""
+    if report is None or not report.notices:
+        return ledger, []
+    known = report.session == ledger.notice_session
+    fresh = [each for each in report.notices if not known or each.number > ledger.notice_number]
+    cursor = {"notice_session": report.session, "notice_number": report.notices[-1].number}
+    return ledger.model_copy(update=cursor), fresh

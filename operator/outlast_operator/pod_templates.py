@@ -1,0 +1,165 @@
+"""The head's and the workers' pods: built-in defaults, the chart's, the job's, and fixed parts."""
+
+from dataclasses import dataclass
+
+from outlast_api import launch
+from outlast_api.job import NodesSpec, PretrainJob
+from outlast_api.pod_spec import CONTAINER, PodsSpec
+from outlast_api.status import Ledger
+from outlast_operator.identity import REVISION_LABEL, Identity, Json, Role
+from outlast_operator.merging import merge
+
+GPU = "nvidia.com/gpu"
+TOKEN_KEY = "token"
+# Two steps of the 67B and an upload. The head commits that upload, so it has longer.
+GRACE_SECONDS = {"worker": 600, "head": 660}
+
+
+@dataclass(frozen=True)
+class PodFactory:
+    identity: Identity
+    job: PretrainJob
+    ledger: Ledger
+    checkpoint_seen: int | None = None
+
+    def pod(self, role: Role, number: int) -> Json:
+        own = _head() if role == "head" else _worker(self.job.spec.nodes, self.identity)
+        return merge(
+            _defaults(role),
+            own,
+            *_layers(self.ledger.defaults, role),
+            *_layers(self.job.spec.pods, role),
+            self._fixed(role, number),
+        )
+
+    def _fixed(self, role: Role, number: int) -> Json:
+        """What the operator relies on, and so no template can change."""
+        identity = self.identity
+        name = identity.pod_name(role, number)
+        token = {"secretKeyRef": {"name": identity.secret_name, "key": TOKEN_KEY}}
+        if role == "head":
+            settings = {
+                "job": self.job.model_dump_json(exclude_none=True, exclude={"spec": {"pods"}})
+            }
+            if self.checkpoint_seen is not None:
+                settings["checkpoint_seen"] = str(self.checkpoint_seen)
+        else:
+            host = f"{identity.service_name}.{identity.namespace}.svc"
+            settings = {"node": name, "supervisor": f"http://{host}:{launch.CONTROL_PORT}"}
+        env = [
+            _setting_from("token", token),
+            _setting_from("address", {"fieldRef": {"fieldPath": "status.podIP"}}),
+            # Kubernetes would expand $(NAME) in a value, and reads $$ as $.
+            *(
+                {"name": launch.variable(setting), "value": value.replace("$", "$$")}
+                for setting, value in settings.items()
+            ),
+        ]
+        labels = identity.labels(role) | {REVISION_LABEL: self.ledger.revision}
+        return {
+            "apiVersion": "v1",
+            "kind": "Pod",
+            "metadata": identity.child_metadata(name) | {"labels": labels},
+            "spec": {"restartPolicy": "Never", "automountServiceAccountToken": False}
+            | _container(env=env),
+        }
+
+
+def main_container(pod: Json) -> Json:
+    containers: list[Json] = pod["spec"]["containers"]
+    return next(each for each in containers if each["name"] == CONTAINER)
+
+
+def _container(**fields: object) -> Json:
+    return {"containers": [{"name": CONTAINER, **fields}]}
+
+
+def _setting_from(setting: str, source: Json) -> Json:
+    return {"name": launch.variable(setting), "valueFrom": source}
+
+
+def _layers(pods: PodsSpec, role: Role) -> list[Json]:
+    """The short fields, then the template."""
+    specs = []
+    if pods.image:
+        specs.append(_container(image=pods.image))
+    if pods.credentials_secret:
+        specs.append(_container(envFrom=[{"secretRef": {"name": pods.credentials_secret}}]))
+    if pods.service_account_name:
+        specs.append({"serviceAccountName": pods.service_account_name})
+    template = pods.head if role == "head" else pods.worker
+    return [*({"spec": spec} for spec in specs), template.model_dump()]
+
+
+def _defaults(role: Role) -> Json:
+    module = launch.SUPERVISOR_MODULE if role == "head" else launch.AGENT_MODULE
+    container = _container(
+        command=["python", "-m", module],
+        # torch asks for the user's name, and the image need not know the pod's user.
+        env=[{"name": "HOME", "value": "/tmp"}, {"name": "USER", "value": "outlast"}],
+        volumeMounts=[
+            {"name": "outlast-shm", "mountPath": "/dev/shm"},
+            {"name": "outlast-tmp", "mountPath": "/tmp"},
+        ],
+        securityContext={
+            "allowPrivilegeEscalation": False,
+            "capabilities": {"drop": ["ALL"]},
+            "readOnlyRootFilesystem": True,
+        },
+        terminationMessagePolicy="FallbackToLogsOnError",
+    )
+    spec = {
+        # The sandbox's own process is then PID 1, and reaps Ray's orphans in any image.
+        "shareProcessNamespace": True,
+        "enableServiceLinks": False,
+        "terminationGracePeriodSeconds": GRACE_SECONDS[role],
+        "securityContext": {"runAsNonRoot": True, "seccompProfile": {"type": "RuntimeDefault"}},
+        "volumes": [
+            {"name": "outlast-shm", "emptyDir": {"medium": "Memory"}},
+            {"name": "outlast-tmp", "emptyDir": {}},
+        ],
+    }
+    annotations = {
+        "kubectl.kubernetes.io/default-container": CONTAINER,
+        "cluster-autoscaler.kubernetes.io/safe-to-evict": "false",
+    }
+    return {"metadata": {"annotations": annotations}, "spec": spec | container}
+
+
+def _head() -> Json:
+    probe = {
+        "httpGet": {"path": "/healthz", "port": launch.METRICS_PORT},
+        "timeoutSeconds": 10,
+        # A head that hangs cannot save.
+        "terminationGracePeriodSeconds": 10,
+    }
+    container = _container(
+        ports=[
+            {"name": "control", "containerPort": launch.CONTROL_PORT},
+            {"name": "metrics", "containerPort": launch.METRICS_PORT},
+        ],
+        startupProbe=probe | {"periodSeconds": 2, "failureThreshold": 300},
+        livenessProbe=probe | {"periodSeconds": 10, "failureThreshold": 12},
+    )
+    annotations = {"prometheus.io/scrape": "true", "prometheus.io/port": str(launch.METRICS_PORT)}
+    return {"metadata": {"annotations": annotations}, "spec": container}
+
+
+def _worker(nodes: NodesSpec, identity: Identity) -> Json:
+    apart = {
+        "topologyKey": "kubernetes.io/hostname",
+        "labelSelector": {"matchLabels": identity.labels("worker")},
+    }
+    if not nodes.gpus_per_node:
+        # Only preferred, so that a job of three CPU nodes runs on a cluster of one.
+        rule = {"weight": 100, "podAffinityTerm": apart}
+        affinity = {"podAntiAffinity": {"preferredDuringSchedulingIgnoredDuringExecution": [rule]}}
+        return {"spec": {"affinity": affinity}}
+    gpus = {GPU: str(nodes.gpus_per_node)}
+    spec = {
+        "affinity": {
+            "podAntiAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": [apart]}
+        },
+        "tolerations": [{"key": GPU, "operator": "Exists", "effect": "NoSchedule"}],
+    }
+    return {"spec": spec | _container(resources={"requests": gpus, "limits": gpus})}

@@ -1,0 +1,18 @@
+"""The operator's own settings, which the chart passes in one environment variable."""
+
+from outlast_api.pod_spec import PodsSpec
+from outlast_api.quantities import Duration
+from outlast_api.schema import Section, Text
+
+SETTINGS_VARIABLE = "OUTLAST_OPERATOR_SETTINGS"
+
+
+class OperatorSettings(Section):
+    namespace: Text
+    """Where the operator runs and keeps its key."""
+    labels: dict[str, str]
+    """Those of the operator's pod, which each job's NetworkPolicy lets in."""
+    pods: PodsSpec
+    """What a job's `spec.pods` is merged over."""
+    start_timeout: Duration
+    """How long a new job's head may be unable to start before the job fails."""

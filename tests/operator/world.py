@@ -1,0 +1,159 @@
+"""A model of the API server and the kubelets, just enough to drive `reconcile`."""
+
+import copy
+import json
+from datetime import UTC, datetime, timedelta
+
+from outlast_api.report import Report
+from outlast_api.validation import parse_job
+from outlast_operator.identity import ROLE_LABEL, Identity
+from outlast_operator.observation import Observation, Pod
+from outlast_operator.reconcile import reconcile, stored_status
+from outlast_operator.settings import OperatorSettings
+from tests.operator.jobs import job
+
+
+def settings(**pods):
+    return OperatorSettings.model_validate(
+        {
+            "namespace": "outlast",
+            "labels": {"app": "operator"},
+            "pods": {"image": "registry/outlast-train:1"} | pods,
+            "startTimeout": "10m",
+        }
+    )
+
+
+class World:
+    def __init__(self, name="demo", uid="uid-1", **spec):
+        self.resource = job(name, **spec)
+        self.resource["metadata"] |= {"namespace": "team", "uid": uid, "generation": 1}
+        self.identity = Identity.of(self.resource, b"key")
+        self.settings = settings()
+        self.now = datetime(2030, 1, 1, tzinfo=UTC)
+        self.pods, self.others, self.events = {}, {}, []
+        self.made = []
+        self.lost_nodes = set()
+        self.report = self.refusal = self.silence = None
+
+    @property
+    def status(self):
+        return stored_status(self.resource)
+
+    def condition(self, name):
+        return next(each for each in self.status.conditions if each.type == name)
+
+    def named(self, role):
+        return [
+            name for name, pod in self.pods.items() if pod["metadata"]["labels"][ROLE_LABEL] == role
+        ]
+
+    def observed_pods(self):
+        return [Pod.of(pod, self.lost_nodes) for pod in self.pods.values()]
+
+    def decide(self):
+        pods = self.observed_pods()
+        answers = any(pod.role == "head" and pod.address for pod in pods)
+        report = self.report if answers else None
+        seen = Observation(
+            self.identity, self.resource, pods, self.now, report, self.silence, self.refusal
+        )
+        return reconcile(seen, self.settings)
+
+    def step(self, writes=None):
+        """One pass of the operator, which dies after `writes` writes. Returns how many it had."""
+        decision = self.decide()
+        planned = [(self._record, event) for event in decision.events]
+        if decision.status != self.status:
+            planned.append((self._store, decision.status))
+        planned += [(self._delete, pod) for pod in decision.delete]
+        planned += [(self._create, body) for body in decision.create]
+        for write, argument in planned[:writes]:
+            write(argument)
+        return len(planned)
+
+    def settle(self):
+        assert any(self.step() == 0 for _ in range(5)), "the operator keeps writing"
+        return self
+
+    def run(self):
+        """Lets every kubelet do its part, until nothing more happens."""
+        for _ in range(4):
+            self.settle()
+            for name, pod in list(self.pods.items()):
+                if "deletionTimestamp" in pod["metadata"]:
+                    del self.pods[name]
+                elif "status" not in pod:
+                    self.start(name)
+        return self.settle()
+
+    def train(self, **report):
+        self.run()
+        self.say("Running", "Training", nodes=self.named("worker"), **{"step": 10} | report)
+        return self.settle()
+
+    def say(self, phase, reason, session="one", **fields):
+        self.report = Report(session=session, phase=phase, reason=reason, **fields)
+
+    def wait(self, seconds):
+        self.now += timedelta(seconds=seconds)
+
+    def scale(self, count):
+        self.resource["spec"]["nodes"]["count"] = count
+        self.resource["metadata"]["generation"] += 1
+
+    def start(self, name):
+        self.set_container(name, {"running": {}}, [{"type": "Ready", "status": "True"}])
+
+    def end(self, name, code=1, conditions=(), **details):
+        self.set_container(name, {"terminated": {"exitCode": code} | details}, conditions)
+
+    def set_container(self, name, state, conditions=()):
+        pod = self.pods[name]
+        pod["spec"]["nodeName"] = f"node-of-{name}"
+        image = pod["spec"]["containers"][0]["image"]
+        pod["status"] = {
+            "phase": "Running",
+            "podIP": "10.0.0.1",
+            "conditions": list(conditions),
+            "containerStatuses": [{"name": "outlast", "image": image, "state": state}],
+        }
+
+    def lose_node_of(self, name):
+        self.lost_nodes.add(f"node-of-{name}")
+
+    def evict(self, name):
+        self.pods[name]["metadata"]["deletionTimestamp"] = self.now.isoformat()
+
+    def job_given_to_head(self):
+        (head,) = self.named("head")
+        return parse_job(json.loads(environment(self.pods[head])["OUTLAST_JOB"]))
+
+    def _record(self, event):
+        if all(each["metadata"] != event["metadata"] for each in self.events):
+            self.events.append(event)
+
+    def _store(self, status):
+        self.resource["status"] = json.loads(status.model_dump_json(exclude_none=True))
+
+    def _delete(self, pod):
+        if pod.needs_force or "nodeName" not in self.pods[pod.name]["spec"]:
+            del self.pods[pod.name]
+        else:
+            self.evict(pod.name)
+
+    def _create(self, body):
+        body, name = copy.deepcopy(body), body["metadata"]["name"]
+        if body["kind"] != "Pod":
+            self.others[body["kind"]] = body
+            return
+        assert name not in self.made, f"{name} was used before"
+        self.made.append(name)
+        body["metadata"]["creationTimestamp"] = self.now.isoformat()
+        self.pods[name] = body
+
+
+def environment(pod):
+    """The literal variables as the container sees them."""
+    variables = pod["spec"]["containers"][0]["env"]
+    return {each["name"]: each["value"].replace("$$", "$") for each in variables if "value" in each}
