@@ -1,15 +1,22 @@
 import bz2
+import errno
 import gzip
+import http.server
 import io
 import json
 import lzma
+import threading
+import zipfile
+from functools import partial
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
 from outlast_api.errors import InputError
+from outlast_core import storage
 from outlast_core.data import documents, files
+from outlast_core.data.changes import check_unchanged
 from tests.corpus.jobs import DOCUMENTS, byte_tokens, json_lines, prepare, put, stored_tokens
 
 PACKERS = {
@@ -85,6 +92,23 @@ def test_text_field_names_the_key_or_column(tmp_path):
     assert tokens_of(tmp_path, contents, textField="body") == 2 * byte_tokens(DOCUMENTS)
 
 
+def test_files_on_a_web_server_or_in_a_zip(tmp_path):
+    with zipfile.ZipFile(tmp_path / "a.zip", "w") as archive:
+        archive.write(put(tmp_path / "a.jsonl", LINES), "d/a.jsonl")
+    handler = partial(http.server.SimpleHTTPRequestHandler, directory=tmp_path)
+    with http.server.HTTPServer(("127.0.0.1", 0), handler) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        web = f"http://127.0.0.1:{server.server_port}"
+        uris = f"{web}/a.jsonl?download=1", f"{web}/*.jsonl", f"zip://d/a.jsonl::{tmp_path}/a.zip"
+        data = prepare(tmp_path / "out", *uris)
+        check_unchanged(data, str(tmp_path / "out"))
+        server.shutdown()
+    for source in range(3):
+        assert stored_tokens(data, tmp_path / "out", source) == byte_tokens(DOCUMENTS)
+    with pytest.raises(InputError, match="must name one file"):
+        prepare(tmp_path / "out", f"zip://d::{tmp_path}/a.zip")
+
+
 BAD = {
     "cut line": ("a.jsonl", LINES + b'\n{"text": "cut', r", line 6, column 10: not valid JSON"),
     "no object": ("a.jsonl", LINES + b'"text"\n', ", line 5: expected an object"),
@@ -129,3 +153,27 @@ def test_json_past_the_limit_is_refused(tmp_path, monkeypatch, kind):
     monkeypatch.setattr(documents, "MAX_JSON_CHARACTERS", 40)
     with pytest.raises(InputError, match="line 1: one JSON value has more than 40 characters"):
         tokens_of(tmp_path, FORMATS[kind])
+
+
+def test_files_too_large_for_one_request_are_streamed_from_s3(tmp_path, s3, monkeypatch):
+    monkeypatch.setattr(files, "BLOCK_BYTES", 64)
+    contents = {f"a.jsonl{suffix}": pack(LINES) for suffix, pack in PACKERS.items()}
+    for name, content in {**contents, "b.parquet": parquet(DOCUMENTS)}.items():
+        storage.write(f"{s3}/{name}", content)
+    assert stored_tokens(prepare(tmp_path, s3), tmp_path) == 6 * byte_tokens(DOCUMENTS)
+
+
+@pytest.mark.parametrize("suffix", PACKERS)
+@pytest.mark.parametrize("kind", ["lines", "parquet"])
+def test_a_lost_connection_is_not_taken_for_a_damaged_file(kind, suffix):
+    class Dropping(io.BytesIO):
+        def read(self, size=-1):
+            if 0 <= size <= 4:
+                return super().read(size)
+            raise OSError(errno.EBUSY, "Please reduce your request rate")
+
+        read1 = read
+
+    ((name, content),) = FORMATS[kind].items()
+    with pytest.raises(OSError, match="reduce your request rate"):
+        list(documents.read_documents(name + suffix, Dropping(PACKERS[suffix](content)), "text"))

@@ -76,6 +76,15 @@ def test_a_special_token_spelt_in_a_document_stays_text(tmp_path, is_special):
     assert tokenizer.decode(ids) == text
 
 
+def test_a_special_token_that_is_also_a_unigram_piece_stays_text(tmp_path):
+    pieces = [("<unk>", 0.0), ("</s>", 0.0), *((letter, -5.0) for letter in "</s>a")]
+    tokenizer = Tokenizer(models.Unigram(pieces, unk_id=0))
+    tokenizer.add_special_tokens(["<unk>", "</s>"])
+    tokenizer.add_tokens(["extra"])
+    data = prepared_with(tmp_path, tokenizer, ["a</s>a?extra"])
+    assert stored_tokens(data, tmp_path / "out") == [6, 2, 3, 4, 5, 6, 0, 7, 1]
+
+
 def like_llama_2():
     """It puts a space before every text, and splits nothing before merging."""
     tokenizer = Tokenizer(models.BPE(unk_token="<unk>"))
@@ -160,7 +169,7 @@ def test_where_the_end_token_comes_from(tmp_path, special, config, model, expect
         (["</s>", "<eos>"], {}, "endToken: .* it has </s> and <eos>; set endToken"),
         (["<x>"], {}, "endToken: .* none of the usual names"),
         (["</s>"], {"endToken": "<x>"}, "endToken: the tokenizer has no token '<x>'"),
-        (["</s>"], with_vocab(300), "tokenizer: its 331 ids do not fit .* 300"),
+        (["</s>"], with_vocab(300), "shape.vocabSize: .* 300 is too small .* 331"),
     ],
 )
 def test_a_tokenizer_that_does_not_suit_is_refused(tmp_path, special, model, message):

@@ -101,7 +101,7 @@ def _piece_ids(tokenizer: JobTokenizer, chunk: list[Piece]) -> Iterator[list[int
 
 def _ids(tokenizer: JobTokenizer, texts: list[str]) -> list[list[int]]:
     try:
-        encodings = tokenizer.backend.encode_batch_fast(texts, add_special_tokens=False)
+        encodings = tokenizer.text_encoder.encode_batch_fast(texts, add_special_tokens=False)
     except Exception as error:  # `tokenizers` raises nothing narrower.
         raise InputError(f"spec.model.tokenizer: it cannot encode the text: {error}") from None
     return [encoding.ids for encoding in encodings]

@@ -13,6 +13,7 @@ from outlast_core.data.documents import read_documents
 from outlast_core.data.listing import Listing, list_source
 from outlast_core.data.prepared import PreparedData, PreparedSource, Shard
 from outlast_core.data.tokenizer import JobTokenizer, load_tokenizer
+from outlast_core.planning.resolve import resolve_model
 from outlast_corpus.parts import split_into_parts
 from outlast_corpus.tokenise import tokenise
 from outlast_corpus.user_shards import ShardChecker
@@ -57,7 +58,7 @@ def prepare_data(spec: PretrainSpec, progress: Progress) -> PreparedData:
     texts = [draft for draft in drafts if draft.listing.texts]
     given = [draft for draft in drafts if draft.listing.shards]
     tokenizer = _choose_tokenizer(spec.model, bool(texts), bool(given))
-    checker = ShardChecker(_vocab_size(spec.model, tokenizer))
+    checker = ShardChecker(resolve_model(spec, tokenizer.info.size if tokenizer else 0).vocab_size)
     for draft in texts:
         _check_first_document(draft, length)
     for draft in given:
@@ -110,27 +111,11 @@ def _choose_tokenizer(model: ModelSpec, has_text: bool, has_shards: bool) -> Job
         )
     if has_text:
         return load_tokenizer(model)
-    if not model.as_preset.shape.vocab_size:
-        raise InputError(
-            "spec.model.tokenizer: token shards do not say how large their vocabulary is; name "
-            "the tokenizer that made them, or give spec.model.shape a vocabSize"
-        )
     if model.end_token:
         raise InputError(
             "spec.model.endToken: it needs spec.model.tokenizer; set that or remove it"
         )
     return None
-
-
-def _vocab_size(model: ModelSpec, tokenizer: JobTokenizer | None) -> int:
-    size = tokenizer.info.size if tokenizer else 0
-    vocab_size = model.architecture(size).vocab_size
-    if size > vocab_size:
-        raise InputError(
-            f"spec.model.tokenizer: its {size:,} ids do not fit the model's vocabulary of "
-            f"{vocab_size:,}; use a spec.model.shape with a larger vocabSize, or with none"
-        )
-    return vocab_size
 
 
 def _check_first_document(draft: _Draft, sequence_length: int) -> None:

@@ -10,6 +10,8 @@ from outlast_corpus.encoding import Encoded, Piece, encode
 from outlast_corpus.parts import PartJob, tokenise_part
 
 _READERS = 8
+# Chunks encoded at once. `tokenizers` spreads each over all cores, so more would only cost memory.
+_MOST_ENCODERS = 16
 _REPORT_SECONDS = 2.0
 
 
@@ -23,7 +25,7 @@ def tokenise(
     """Each job's part, by its name. Threads suffice: `tokenizers` releases the interpreter."""
     # Two sources may name the same files.
     jobs = list({job.name: job for job in reversed(jobs)}.values())[::-1]
-    size, workers = sum(job.size for job in jobs), cores()
+    size, workers = sum(job.size for job in jobs), min(cores(), _MOST_ENCODERS)
     readers, encoders = ThreadPoolExecutor(_READERS), ThreadPoolExecutor(workers)
 
     def submit(chunk: list[Piece]) -> Future[Encoded]:

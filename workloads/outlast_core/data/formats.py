@@ -40,5 +40,8 @@ def format_of(uri: str) -> Format | None:
 
 
 def _name(uri: str) -> PurePosixPath:
-    path = urlsplit(uri).path if uri.startswith(("http://", "https://")) else uri
+    # In a chain such as zip://a.jsonl::s3://bucket/b.zip, the first path is the file's own.
+    path = next((link for link in uri.split("::") if "://" in link), uri)
+    if path.startswith(("http://", "https://")):
+        path = urlsplit(path).path
     return PurePosixPath(path.rpartition("/")[2].lower())

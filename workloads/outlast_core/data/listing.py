@@ -50,6 +50,8 @@ def list_source(uri: str, output: str) -> Listing:
         is_glob = kind is None and glob.has_magic(uri)
         if kind is None and not is_glob:
             raise InputError(f"{uri} does not exist")
+        if "::" in uri and not storage.is_local(uri):
+            raise InputError(f"{uri}: a chained URI must name one file; unpack the archive")
         files = _search(uri, is_glob, output)
         if is_glob and not files:
             files = _search(f"{uri}.idx", is_glob, output)
@@ -149,7 +151,8 @@ def _search_remote(
         file = fs.unstrip_protocol(name)
         hidden = any(map(_is_hidden, name.removeprefix(root).split("/")))
         if info["type"] == "file" and not (hidden or name.endswith("/") or file.startswith(own)):
-            yield file, version_from_info(info)
+            # The listing of a web server has no sizes.
+            yield file, current_version(file) if info["size"] is None else version_from_info(info)
 
 
 def _is_hidden(name: str) -> bool:

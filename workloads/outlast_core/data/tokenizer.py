@@ -29,6 +29,8 @@ _KNOWN_END_TOKENS = (
 @dataclass(frozen=True)
 class JobTokenizer:
     backend: "Tokenizer"
+    text_encoder: "Tokenizer"
+    """The same, except that a special token spelt out in a text stays text."""
     is_bytes: bool
     begin_ids: list[int]
     """What the tokenizer puts before a text."""
@@ -76,10 +78,21 @@ def load_tokenizer(model: ModelSpec) -> JobTokenizer:
     special = {i for i, token in backend.get_added_tokens_decoder().items() if token.special}
     plain = [i for i in (*begin_ids[:1], end_id) if i not in special]
     backend.add_special_tokens([backend.id_to_token(i) for i in plain])
-    # A document that spells out a special token does not hold that token.
-    backend.encode_special_tokens = True
     info = TokenizerInfo(size=_size(backend), begin_id=next(iter(begin_ids), None), end_id=end_id)
-    return JobTokenizer(backend, uri is None, begin_ids, info)
+    return JobTokenizer(backend, _text_encoder(backend, special), uri is None, begin_ids, info)
+
+
+def _text_encoder(backend: "Tokenizer", special: set[int]) -> "Tokenizer":
+    rules = json.loads(backend.to_str())
+    if rules["model"]["type"] == "Unigram":
+        # This model also finds special tokens among its own pieces, so give them other spellings.
+        pieces = rules["model"]["vocab"]
+        for token in rules["added_tokens"]:
+            if token["id"] in special and token["id"] < len(pieces):
+                token["content"] = pieces[token["id"]][0] = f"\uffff{token['content']}\uffff"
+    encoder = type(backend).from_str(json.dumps(rules))
+    encoder.encode_special_tokens = True
+    return encoder
 
 
 def _size(backend: "Tokenizer") -> int:
