@@ -35,14 +35,19 @@ def shared():
 
 
 @pytest.fixture(scope="session")
-def s3_server(tmp_path_factory):
+def s3_host():
+    return "127.0.0.1"
+
+
+@pytest.fixture(scope="session")
+def s3_server(s3_host, tmp_path_factory):
     """A real S3 server on loopback, which the AWS_* variables point to."""
     program = shutil.which("minio") or shutil.which("minio", path=TOOLS)
     if not program:
         unavailable("needs MinIO, which scripts/install-minio.sh installs with micromamba")
     folder = tmp_path_factory.mktemp("minio")
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        address = f"127.0.0.1:{probe.getsockname()[1]}"
+    with socket.create_server((s3_host, 0)) as probe:
+        address = f"{s3_host}:{probe.getsockname()[1]}"
     server = subprocess.Popen(
         [program, "server", folder / "data", "-S", folder / "certs", "--address", address],
         env={
