@@ -132,7 +132,7 @@ def run(folder, job, layout, start=None, batches=None, device="cpu", rank=train_
     """Trains in a new folder below `folder`, from the checkpoint `start` if there is one."""
     folder = Path(tempfile.mkdtemp(dir=folder))
     attempt = Attempt(job=job, output=str(folder), layout=layout, checkpoint=start and str(start))
-    step = wishes.pop("step") if "step" in wishes else int(start.name) if start else 0
+    step = int(start.name) if start else 0
     batches = batches or Counting(job.model.vocab_size, job.data.sequence_length)
     arguments = (attempt, StoringHost(folder, step, **wishes), batches, device)
     backend = "gloo" if device == "cpu" else "nccl"

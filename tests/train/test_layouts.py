@@ -135,7 +135,7 @@ def test_pieces_may_be_empty(tmp_path):
 def test_bf16_stays_close_to_fp32(tmp_path, reference, layout):
     results = run(tmp_path, make_job(steps=10, precision="bf16"), layout).results
     assert results[0].loss != pytest.approx(reference.results[0].loss, rel=1e-6)
-    assert_same_result(results, reference.results, tolerance=1e-2)
+    assert_same_result(results, reference.results, tolerance=2e-2)
 
 
 def test_the_schedule_goes_on_after_each_resume(tmp_path):

@@ -2,11 +2,11 @@
 
 import math
 import time
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import dataclass
+from importlib import import_module
 
 import torch
-import torch._dynamo  # FSDP and recompute would import it in each forked rank's first step
 
 from outlast_core.attempt import Attempt, Host, NumericsError, StepResult, Wishes
 from outlast_core.data.batch import Batches
@@ -24,6 +24,11 @@ from outlast_train.parallel.stage import Stage, build_stage
 from outlast_train.state.snapshot import Snapshots
 
 _CLIP_EPSILON = 1e-6
+
+# What FSDP and recompute would import in each forked rank's first step, if this torch has it.
+for _module in ("torch._dynamo", "torch.profiler._cupti_monitor"):
+    with suppress(ModuleNotFoundError):
+        import_module(_module)
 
 
 def train(

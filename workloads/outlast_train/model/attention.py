@@ -8,7 +8,8 @@ from torch.nn import functional
 from torch.nn.attention.varlen import varlen_attn
 
 from outlast_api.architecture import Architecture
-from outlast_train.model.kernels import linear, rotate
+from outlast_train.model.banded_attention import LONGEST_ROW, banded_attention
+from outlast_train.model.kernels import cpu_multiplies_bf16, project, rotate
 from outlast_train.model.micro_batch import Documents
 
 
@@ -24,17 +25,29 @@ class Context:
         positions = documents.positions if documents else places[None]
         frequencies = 1 / model.rope_base ** (torch.arange(0, size, 2, device=device) / size)
         angles = positions[:, :, None, None] * frequencies
-        self.cos = angles.cos().repeat(1, 1, 1, 2).to(dtype)
-        self.sin = angles.sin().to(dtype)
+        cos, sin = angles.cos().to(dtype), angles.sin().to(dtype)
+        self._tables = {1: (torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1))}
+        fits_bands = dtype == torch.bfloat16 and self.length <= LONGEST_ROW
+        self.banded = tokens.is_cpu and fits_bands and cpu_multiplies_bf16()
         self.bounds: Tensor | None = None
         self.mask: Tensor | None = None
         if documents and _has_flash_kernel(device, dtype, size):
             self.bounds = documents.bounds
-        elif documents:
-            segments = documents.segments[:, None]
-            hidden = (segments[..., None] != segments[..., None, :]) | (places[:, None] < places)
+        elif documents or self.banded:
+            unseen = (places[:, None] < places)[None, None]
+            if documents:
+                segments = documents.segments[:, None]
+                unseen = unseen | (segments[..., None] != segments[..., None, :])
             # Additive, or each layer would convert it and keep its own copy.
-            self.mask = torch.zeros_like(hidden, dtype=dtype).masked_fill_(hidden, -torch.inf)
+            self.mask = torch.zeros_like(unseen, dtype=dtype).masked_fill_(unseen, -torch.inf)
+
+    def rotated(self, heads: Tensor) -> Tensor:
+        # A CPU does not vectorise over one short head, so there each head gets its own table.
+        count = heads.shape[2] if heads.is_cpu else 1
+        if count not in self._tables:
+            cos, sin = self._tables[1]
+            self._tables[count] = cos.repeat(1, 1, count, 1), sin.repeat(1, 1, count, 1)
+        return rotate(heads, *self._tables[count])
 
 
 def _has_flash_kernel(device: torch.device, dtype: torch.dtype, head_size: int) -> bool:
@@ -60,6 +73,8 @@ def _attend(query: Tensor, key: Tensor, value: Tensor, context: Context) -> Tens
         )
         return cast(Tensor, mixed).view(context.rows, context.length, *query.shape[1:])
     query, key, value = (heads.transpose(1, 2) for heads in (query, key, value))
+    if context.banded and context.mask is not None:
+        return banded_attention(query, key, value, context.mask).transpose(1, 2)
     return functional.scaled_dot_product_attention(
         query, key, value, attn_mask=context.mask, is_causal=context.mask is None, enable_gqa=True
     ).transpose(1, 2)
@@ -77,8 +92,8 @@ class Attention(nn.Module):
 
     def forward(self, hidden: Tensor, context: Context) -> Tensor:
         query, key, value = (
-            linear(hidden, weight).view(context.rows, context.length, -1, self.head_size)
-            for weight in (self.query, self.key, self.value)
+            heads.view(context.rows, context.length, -1, self.head_size)
+            for heads in project(hidden, self.query, self.key, self.value)
         )
-        query, key = (rotate(heads, context.cos, context.sin) for heads in (query, key))
-        return linear(_attend(query, key, value, context).reshape(len(hidden), -1), self.output)
+        mixed = _attend(context.rotated(query), context.rotated(key), value, context)
+        return project(mixed.reshape(len(hidden), -1), self.output)[0]

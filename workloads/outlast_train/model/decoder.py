@@ -5,12 +5,11 @@ from typing import cast
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 
 from outlast_api.architecture import Architecture
 from outlast_api.training_spec import Precision
 from outlast_train.model.attention import Attention, Context
-from outlast_train.model.kernels import linear, rms_norm
+from outlast_train.model.kernels import project, rms_norm, swiglu
 from outlast_train.model.micro_batch import MicroBatch
 from outlast_train.model.vocabulary import Embedding, Head
 
@@ -30,16 +29,21 @@ class Norm(nn.Module):
         return rms_norm(hidden, self.weight, self.epsilon)
 
 
+class SwiGLU(nn.Module):
+    def forward(self, gate: Tensor, up: Tensor) -> Tensor:
+        return swiglu(gate, up)
+
+
 class FeedForward(nn.Module):
     def __init__(self, model: Architecture) -> None:
         super().__init__()
         self.gate = nn.Parameter(torch.empty(model.ffn_size, model.hidden_size))
         self.up = nn.Parameter(torch.empty(model.ffn_size, model.hidden_size))
         self.down = nn.Parameter(torch.empty(model.hidden_size, model.ffn_size))
+        self.activation = SwiGLU()
 
     def forward(self, hidden: Tensor) -> Tensor:
-        gated = functional.silu(linear(hidden, self.gate)) * linear(hidden, self.up)
-        return linear(gated, self.down)
+        return project(self.activation(*project(hidden, self.gate, self.up)), self.down)[0]
 
 
 class Layer(nn.Module):

@@ -1,57 +1,136 @@
 """The operations of a layer, each in the fastest form that its device has."""
 
+from collections.abc import Iterator
+from functools import cache
 from typing import Any, cast
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
+_CACHED_VALUES = 2**19
 
-def _prefers_onednn(tensor: Tensor) -> bool:
+
+@cache
+def cpu_multiplies_bf16() -> bool:
+    onednn = torch.backends.mkldnn.is_available()
+    return bool(onednn and torch.ops.mkldnn._is_mkldnn_bf16_supported())
+
+
+@cache
+def _onednn_is_faster() -> bool:
     """torch gives fp32 products to MKL, which on AMD processors runs at half oneDNN's speed."""
-    return (
-        tensor.is_cpu
-        and tensor.dtype == torch.float32
-        and torch.backends.cpu.get_cpu_capability() == "AVX512"
-        and torch.backends.mkldnn.is_available()
-    )
+    wide = torch.backends.cpu.get_cpu_capability() == "AVX512"
+    return wide and torch.backends.mkldnn.is_available()
 
 
 def product(left: Tensor, right: Tensor) -> Tensor:
     """`left @ right`, outside autograd."""
-    if _prefers_onednn(left):
+    if not left.is_cpu or (left.dtype == torch.bfloat16 and cpu_multiplies_bf16()):
+        return left @ right
+    if left.dtype == torch.bfloat16:
+        return product(left.float(), right.float()).bfloat16()
+    if not _onednn_is_faster():
+        return left @ right
+    if left.is_contiguous():
         return cast(Tensor, torch.ops.mkldnn._linear_pointwise(left, right.T, None, "none", [], ""))
-    return left @ right
+    # A weight's gradient. The call above would first transpose `left`, on one thread.
+    factors = left.T.to_mkldnn(), right.to_mkldnn(), left.new_empty(len(left), right.shape[1])
+    return torch.mkldnn_linear_backward_weights(*factors, False)[0]
 
 
-class _Linear(torch.autograd.Function):
+def in_cache(*tensors: Tensor) -> Iterator[tuple[Tensor, ...]]:
+    """Runs of the tensors' rows, so short on a CPU that several passes cost one trip to memory."""
+    first = tensors[0]
+    rows = max(1, _CACHED_VALUES // first[0].numel()) if first.is_cpu else len(first)
+    return zip(*(tensor.split(rows) for tensor in tensors), strict=True)
+
+
+def accumulate(total: Tensor | None, part: Tensor) -> Tensor:
+    """Sums gradients in fp32, in place. The first part may become the total."""
+    if total is None:
+        return part.to_dense().float()
+    if part.is_sparse or part.dtype == total.dtype:
+        return total.add_(part)
+    for block, addend in in_cache(total, part):
+        block.add_(addend)
+    return total
+
+
+class _Project(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, hidden: Tensor, weight: Tensor) -> Tensor:
-        ctx.save_for_backward(hidden, weight)
-        return product(hidden, weight.T)
+    def forward(ctx: Any, hidden: Tensor, *weights: Tensor) -> tuple[Tensor, ...]:
+        ctx.save_for_backward(hidden, *weights)
+        return tuple(product(hidden, weight.T) for weight in weights)
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor]:
-        hidden, weight = ctx.saved_tensors
-        return product(gradient, weight), product(gradient.T, hidden)
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, ...]:
+        hidden, *weights = ctx.saved_tensors
+        of_hidden = product(gradients[0], weights[0])
+        for gradient, weight in zip(gradients[1:], weights[1:], strict=True):
+            if hidden.is_cpu:
+                of_hidden += product(gradient, weight)
+            else:
+                of_hidden.addmm_(gradient, weight)
+        return of_hidden, *(product(gradient.T, hidden) for gradient in gradients)
 
 
-def linear(hidden: Tensor, weight: Tensor) -> Tensor:
-    if _prefers_onednn(hidden):
-        return cast(Tensor, _Linear.apply(hidden, weight))
-    return functional.linear(hidden, weight)
+def project(hidden: Tensor, *weights: Tensor) -> tuple[Tensor, ...]:
+    """`hidden @ weight.T` for each weight, as one operation that keeps `hidden` once."""
+    return cast(tuple[Tensor, ...], _Project.apply(hidden, *weights))
+
+
+class _RmsNorm(torch.autograd.Function):
+    """torch has no fused RMSNorm for the CPU, but LayerNorm's backward nearly is one."""
+
+    @staticmethod
+    def forward(ctx: Any, hidden: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+        values, gain = hidden.float(), weight.float()
+        squares: Tensor = torch.linalg.vector_norm(values, dim=1, keepdim=True).square_()
+        scale = squares.div_(len(weight)).add_(epsilon).rsqrt_()
+        ctx.save_for_backward(hidden, gain, scale)
+        return (values * scale).mul_(gain).to(hidden.dtype)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor, None]:
+        hidden, gain, scale = ctx.saved_tensors
+        gradient, values, mean = gradient.float(), hidden.float(), torch.zeros_like(scale)
+        of_hidden, of_gain, _ = torch.ops.aten.native_layer_norm_backward(
+            gradient, values, gain.shape, mean, scale, gain, None, (True, True, False)
+        )
+        # Takes back the term for the mean, which RMSNorm does not subtract.
+        of_hidden.add_(scale * (gradient @ gain)[:, None], alpha=1 / len(gain))
+        return of_hidden, of_gain, None
 
 
 def rms_norm(hidden: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+    if hidden.is_cpu:
+        return cast(Tensor, _RmsNorm.apply(hidden, weight, epsilon))
     return functional.rms_norm(hidden, weight.shape, weight, epsilon)
 
 
+class _SwiGLU(torch.autograd.Function):
+    """Computes the gate's activation again in place of keeping it."""
+
+    @staticmethod
+    def forward(ctx: Any, gate: Tensor, up: Tensor) -> Tensor:
+        ctx.save_for_backward(gate, up)
+        return functional.silu(gate).mul_(up)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor]:
+        gate, up = ctx.saved_tensors
+        of_gate = torch.ops.aten.silu_backward(gradient, gate).mul_(up)
+        return of_gate, functional.silu(gate).mul_(gradient)
+
+
+def swiglu(gate: Tensor, up: Tensor) -> Tensor:
+    return cast(Tensor, _SwiGLU.apply(gate, up))
+
+
 def _rotated(heads: Tensor, cos: Tensor, sin: Tensor, direction: int) -> Tensor:
-    result = heads * cos
-    (first, second), (new_first, new_second) = heads.chunk(2, -1), result.chunk(2, -1)
-    new_first.addcmul_(second, sin, value=-direction)
-    new_second.addcmul_(first, sin, value=direction)
-    return result
+    first, second = heads.chunk(2, -1)
+    return (heads * cos).addcmul_(torch.cat([second, first], -1), sin, value=direction)
 
 
 class _Rotate(torch.autograd.Function):
@@ -67,5 +146,5 @@ class _Rotate(torch.autograd.Function):
 
 
 def rotate(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    """RoPE, which pairs a head's two halves. `cos` is as wide as a head, and `sin` half that."""
+    """RoPE, which pairs the two halves of a head. The first half of `sin` is negated."""
     return cast(Tensor, _Rotate.apply(heads, cos, sin))

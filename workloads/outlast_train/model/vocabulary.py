@@ -1,5 +1,6 @@
 """The two ends of the decoder. Each may hold only a run of the vocabulary's rows."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal, cast
@@ -9,11 +10,12 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from outlast_api.architecture import Architecture
-from outlast_train.model.kernels import product
+from outlast_train.model.kernels import accumulate, in_cache, product
 
-CHUNK_LOGITS = 2**25
-"""The most logits that exist at once."""
-_CACHED_LOGITS = 2**19
+# The most logits that exist at once, by whichever limit is lower.
+_CHUNK_TOKENS = 1024
+_CHUNK_BYTES = 2**28
+_LOG2_E = math.log2(math.e)
 
 
 @dataclass(frozen=True)
@@ -74,7 +76,8 @@ class _LogLikelihood(torch.autograd.Function):
         training: bool,
     ) -> Tensor:
         # Ranks that hold a row more or less must still cut the same chunks.
-        size = max(1, CHUNK_LOGITS // share.most_rows)
+        most = min(_CHUNK_TOKENS, _CHUNK_BYTES // (share.most_rows * hidden.itemsize))
+        size = math.ceil(len(hidden) / math.ceil(len(hidden) / most))
         total = hidden.new_zeros((), dtype=torch.float64)
         hidden_gradient = torch.empty_like(hidden)
         weight_gradient: Tensor | None = None
@@ -88,9 +91,7 @@ class _LogLikelihood(torch.autograd.Function):
                 scale = -weights[chunk, None] / sums
                 hidden_gradient[chunk] = product(logits, weight) * scale
                 part = product(logits.T, (hidden[chunk] * scale).to(hidden.dtype))
-                weight_gradient = (
-                    part.float() if weight_gradient is None else weight_gradient.add_(part)
-                )
+                weight_gradient = accumulate(weight_gradient, part)
             del logits
         if weight_gradient is not None:
             ctx.save_for_backward(hidden_gradient, weight_gradient.to(weight.dtype))
@@ -112,15 +113,17 @@ def _replace_with_gradient(
     columns, held = share.locate(targets, logits.shape[1])
     peaks = logits.amax(1, keepdim=True).float()
     share.combine(peaks, "max")
-    chosen = logits.gather(1, columns[:, None]) - peaks
-    size = max(1, _CACHED_LOGITS // logits.shape[1]) if logits.is_cpu else len(logits)
+    # Not gather and scatter: on a CPU, a bf16 scatter copies all the logits to fp32 and back.
+    places = torch.arange(len(logits), device=logits.device)[:, None], columns[:, None]
+    chosen = logits[places] - peaks
     block_sums = []
-    for block, block_peaks in zip(logits.split(size), peaks.split(size), strict=True):
-        powers = block.float().sub_(block_peaks).exp_()
+    for block, block_peaks in in_cache(logits, peaks):
+        # On a CPU, exp2 is several times as fast as exp.
+        powers = block.float().sub_(block_peaks).mul_(_LOG2_E).exp2_()
         block_sums.append(powers.sum(1, keepdim=True))
         block.copy_(powers)
     totals = torch.stack([torch.cat(block_sums), chosen * held])
     share.combine(totals, "sum")
     sums, target_logits = totals
-    logits.scatter_(1, columns[:, None], (chosen.exp() - sums * held).to(logits.dtype))
+    logits[places] = (chosen.exp() - sums * held).to(logits.dtype)
     return (target_logits - sums.log())[:, 0], sums

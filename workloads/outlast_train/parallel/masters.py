@@ -11,6 +11,7 @@ from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 
 from outlast_train.model.decoder import Decoder
+from outlast_train.model.kernels import accumulate
 
 
 class Masters(Protocol):
@@ -48,10 +49,7 @@ class WholeMasters:
     def _accumulate(self, name: str, parameter: Tensor) -> None:
         gradient, parameter.grad = parameter.grad, None
         assert gradient is not None
-        if name in self._gradients:
-            self._gradients[name].add_(gradient)
-        else:
-            self._gradients[name] = gradient.to_dense().float()
+        self._gradients[name] = accumulate(self._gradients.get(name), gradient)
 
     def publish(self) -> None:
         for name, copy in self._copies.items():

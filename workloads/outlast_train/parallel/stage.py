@@ -1,11 +1,9 @@
 """Builds one rank's part of the model. No rank ever holds more."""
 
 from dataclasses import dataclass
-from functools import partial
 
 import torch
-from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
+from torch import Tensor
 
 from outlast_api.architecture import Architecture
 from outlast_core.output.manifest import TensorInfo
@@ -14,6 +12,7 @@ from outlast_train.model.decoder import Decoder
 from outlast_train.parallel.groups import Groups, form_groups
 from outlast_train.parallel.masters import Masters, ShardedMasters, WholeMasters
 from outlast_train.parallel.pieces import Piece, piece_of
+from outlast_train.parallel.recompute import apply_recompute
 from outlast_train.parallel.tensor import split_among_peers, split_dim, sum_among_peers
 
 
@@ -54,9 +53,8 @@ def build_stage(
     }
     if groups.peers is not None:
         split_among_peers(decoder, groups.peers)
-    if layout.recompute != "none":
-        for layer in decoder.each_layer():
-            _recompute(layer if layout.recompute == "full" else layer.feed_forward)
+    for layer in decoder.each_layer():
+        apply_recompute(layer, layout.recompute)
     masters: Masters = (
         WholeMasters(decoder, device)
         if groups.replicas is None
@@ -74,10 +72,3 @@ def _keep_stage(decoder: Decoder, layout: Layout, stage: int) -> None:
         decoder.embedding = None
     if stage < layout.pp - 1:
         decoder.norm = decoder.head = None
-
-
-def _recompute(module: nn.Module) -> None:
-    # In place of a wrapper module, which would change the parameters' names.
-    module.forward = partial(
-        checkpoint, module.forward, use_reentrant=False, preserve_rng_state=False
-    )

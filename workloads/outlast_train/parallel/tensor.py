@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from outlast_train.model.attention import Attention
-from outlast_train.model.decoder import Decoder, FeedForward
+from outlast_train.model.decoder import Decoder, FeedForward, Norm
 from outlast_train.model.vocabulary import Embedding, Head, VocabularyShare
 from outlast_train.parallel.pieces import peer_share
 
@@ -56,8 +56,8 @@ def split_among_peers(decoder: Decoder, group: dist.ProcessGroup) -> None:
             narrow = parameter.new_empty(parameter.narrow(dim, 0, len(share)).shape)
             setattr(decoder.get_submodule(owner), attribute, nn.Parameter(narrow))
 
-    def gather(_module: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
-        return _Exchange.apply(inputs[0], group, True), *inputs[1:]
+    def gather(_module: nn.Module, _inputs: tuple[Any, ...], output: Tensor) -> Any:
+        return _Exchange.apply(output, group, True)
 
     def scatter(_module: nn.Module, _inputs: tuple[Any, ...], output: Tensor) -> Any:
         return _Exchange.apply(output, group, False)
@@ -68,8 +68,8 @@ def split_among_peers(decoder: Decoder, group: dist.ProcessGroup) -> None:
     size = decoder.architecture.vocab_size
     vocabulary = VocabularyShare(-(-size // peers), peer_share(size, peer, peers).start, combine)
     for module in decoder.modules():
-        if isinstance(module, Attention | FeedForward | Head):
-            module.register_forward_pre_hook(gather)
+        if isinstance(module, Norm):
+            module.register_forward_hook(gather)
         if isinstance(module, Attention | FeedForward | Embedding):
             module.register_forward_hook(scatter)
         if isinstance(module, Embedding | Head):

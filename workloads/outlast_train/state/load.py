@@ -40,7 +40,7 @@ def load(checkpoint: Checkpoint, wanted: Mapping[str, Wanted]) -> None:
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "torch.distributed is .*single process")
-            dcp.load(tensors, storage_reader=reader, planner=_Planner(wanted), no_dist=True)  # type: ignore[attr-defined]
+            dcp.load(tensors, storage_reader=reader, planner=_Planner(wanted), no_dist=True)
     except dcp.CheckpointException as failure:
         ((cause, _trace),) = failure.failures.values()
         raise cause from cause.__cause__

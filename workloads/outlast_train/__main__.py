@@ -1,0 +1,107 @@
+"""`torchrun -m outlast_train JOB.yaml`: the engine with no Ray, on a fixed set of workers."""
+
+import argparse
+import os
+import signal
+import sys
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+
+from outlast_api.errors import InputError, OutlastError
+from outlast_api.job import NodesSpec, PretrainSpec
+from outlast_api.jobfile import load_job
+from outlast_api.quantities import parse_seconds
+from outlast_core.attempt import Attempt
+from outlast_core.data.changes import check_unchanged
+from outlast_core.output.checks import check_same_job
+from outlast_core.output.log import RunLog
+from outlast_core.output.writer import RunWriter
+from outlast_core.planning.devices import cpu_device, detected_gpu
+from outlast_core.planning.layout import Layout
+from outlast_core.planning.planner import plan_layout
+from outlast_train.engine.loop import train
+from outlast_train.model.export import export_model
+from outlast_train.standalone import Opening, StandaloneHost
+
+
+def run(spec: PretrainSpec) -> None:
+    store, rank, size = next(dist.rendezvous("env://"))
+    gpu = torch.device("cuda", int(os.environ["LOCAL_RANK"])) if spec.nodes.gpus_per_node else None
+    # torchrun's store outlives a restart of its workers.
+    store = dist.PrefixStore(f"outlast-{os.environ['TORCHELASTIC_RESTART_COUNT']}", store)
+    writer = None
+    if rank == 0:
+        writer, opening = _open(spec, size, gpu)
+        store.set("opening", opening.model_dump_json())
+    opening = Opening.model_validate_json(store.get("opening"))
+    attempt = opening.attempt
+    dist.init_process_group(
+        "nccl" if gpu else "gloo", store=store, rank=rank, world_size=size, device_id=gpu
+    )
+    final = opening.resumed
+    if not final or final.step < attempt.job.training.steps:
+        interval = parse_seconds(spec.checkpoint.max_interval)
+        with StandaloneHost(opening, store, writer, interval) as host:
+            for number in signal.SIGTERM, signal.SIGINT:
+                signal.signal(number, lambda *_: host.stop())
+            train(attempt, host, gpu or torch.device("cpu"))
+        final = host.saved
+    dist.barrier()
+    if final and final.step == attempt.job.training.steps:
+        export_model(attempt.job, spec.output, final.uri(spec.output), rank, size)
+        dist.barrier()
+        if writer:
+            writer.finish()
+    dist.destroy_process_group()
+
+
+def _open(spec: PretrainSpec, size: int, gpu: torch.device | None) -> tuple[RunWriter, Opening]:
+    log = RunLog(spec.output)
+    check_same_job(log, spec)
+    if not log.creation:
+        raise InputError(f"{spec.output} is not prepared: run `outlast prepare` first")
+    check_unchanged(log.job.data, spec.output)
+    layout = _plan(spec, log, size, gpu)
+    writer = RunWriter(log, spec.checkpoint.keep)
+    resumed = max(log.checkpoints, default=None)
+    checkpoint = resumed.uri(spec.output) if resumed else None
+    return writer, Opening(
+        attempt=Attempt(job=log.job, output=spec.output, layout=layout, checkpoint=checkpoint),
+        epoch=log.epoch,
+        number=writer.last_attempt + 1,
+        nodes=size // int(os.environ["LOCAL_WORLD_SIZE"]),
+        resumed=resumed,
+    )
+
+
+def _plan(spec: PretrainSpec, log: RunLog, size: int, gpu: torch.device | None) -> Layout:
+    workers = int(os.environ["LOCAL_WORLD_SIZE"])
+    if gpu:
+        card = torch.cuda.get_device_properties(gpu)
+        device = detected_gpu(card.name, card.total_memory)
+    else:
+        device = cpu_device(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // workers)
+    nodes = NodesSpec.model_construct(count=size // workers, workers_per_node=workers)
+    as_launched = spec.model_copy(update={"nodes": nodes})
+    batch_size = log.job.training.global_batch_size
+    layout = plan_layout(as_launched, log.job.model, batch_size, nodes.count, device).layout
+    if layout.world_size != size:
+        raise InputError(f"the layout ({layout}) has {layout.world_size} ranks, not {size}")
+    return layout
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser("torchrun -m outlast_train", description=__doc__)
+    parser.add_argument("job_file", type=Path, metavar="JOB.yaml")
+    parser.add_argument("--set", action="append", default=[], metavar="PATH=VALUE")
+    arguments = parser.parse_args()
+    try:
+        run(load_job(arguments.job_file, arguments.set).spec)
+    except OutlastError as error:
+        sys.exit(f"error: {error}")
+
+
+if __name__ == "__main__":
+    main()
