@@ -24,6 +24,8 @@ class Readings(Record):
     """Learning rate of the last step."""
     tokens_per_second: float | None
     """Throughput over the last ten steps, and 0 between attempts."""
+    checkpoint_step: int | None
+    """The step of the newest checkpoint."""
     checkpoint_age_seconds: float | None
     """Time since the newest checkpoint was committed, or else since the first step."""
 

@@ -20,6 +20,12 @@ _PART_BYTES = 32 * 2**20
 class StoreUnavailableError(OutlastError):
     """A store did not answer, or answered with an error that may pass."""
 
+    @property
+    def refused(self) -> bool:
+        """Whether the credentials are missing or wrong, which waiting seldom cures."""
+        cause = self.__cause__
+        return isinstance(cause, PermissionError) or "Credential" in type(cause).__name__
+
 
 def locate(uri: str) -> tuple[Any, str]:
     """The file system of `uri`, and its path there."""

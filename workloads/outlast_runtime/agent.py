@@ -153,7 +153,7 @@ class Agent:
         async def store(piece: SnapshotPiece) -> None:
             await until_stored(
                 partial(upload_piece, piece, order.uri),
-                lambda why: self._report(messages.UploadDelayed(why=why)),
+                lambda why: self._report(messages.UploadDelayed(why=str(why))),
             )
 
         wanted = order.checkpoint.attempt, order.checkpoint.step

@@ -61,7 +61,8 @@ class LocalCluster:
         # Not below TMPDIR, which can be too long for the path of a socket.
         self._folder = Path(tempfile.mkdtemp(prefix="outlast-", dir="/tmp"))
         memory = _SHARED_MEMORY if _SHARED_MEMORY.is_dir() else self._folder
-        self._snapshots = Path(tempfile.mkdtemp(prefix="outlast-", dir=memory))
+        self._snapshots = memory / self._folder.name
+        self._snapshots.mkdir(mode=0o700)
         self._start_head()
         return self
 

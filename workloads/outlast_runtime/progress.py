@@ -61,7 +61,7 @@ class Progress:
         log.info("the newest checkpoint is of step %d", step)
         self.checkpoint_step, self.checkpoint_time = step, at
 
-    def store_delayed(self, why: str) -> None:
+    def store_delayed(self, why: Exception | str) -> None:
         if time.monotonic() - self._store_warned >= _STORE_WARNING_SECONDS:
             self._store_warned = time.monotonic()
             self.announce("StoreUnavailable", f"{why}; trying again", warning=True)

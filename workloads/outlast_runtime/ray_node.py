@@ -24,7 +24,6 @@ _LABEL = "outlast.dev/node"
 
 def start_ray(settings: RaySettings, **parameters: Any) -> Node:
     """Does what `ray start` does, which refuses to put a second node on 127.0.0.1."""
-    head = not settings.workers
     return Node(
         RayParams(
             node_ip_address=settings.address,
@@ -38,16 +37,21 @@ def start_ray(settings: RaySettings, **parameters: Any) -> Node:
             min_worker_port=0,
             max_worker_port=0,
             dashboard_agent_listen_port=0,
-            include_log_monitor=not head,
             **parameters,
         ),
-        head=head,
+        head=not settings.workers,
     )
 
 
 def run_head(settings: RaySettings) -> None:
     port = int(settings.gcs_address.rpartition(":")[2])
-    node = start_ray(settings, gcs_server_port=port, include_dashboard=False, no_monitor=True)
+    node = start_ray(
+        settings,
+        gcs_server_port=port,
+        include_dashboard=False,
+        include_log_monitor=False,
+        no_monitor=True,
+    )
     (settings.folder / "ready").touch()
     # With the dashboard off, its process may exit.
     while not {"gcs_server", "raylet"} & {kind for kind, _ in node.dead_processes()}:

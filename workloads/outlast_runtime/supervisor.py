@@ -31,7 +31,7 @@ from outlast_runtime.training_run import TrainingRun
 _NEW_STORE_PATIENCE_SECONDS = 20.0
 _POLL_SECONDS = 0.1
 
-processes.start_logging()
+log = processes.start_logging()
 
 
 class Supervisor:
@@ -50,6 +50,7 @@ class Supervisor:
         async with serving(self):
             with contextlib.suppress(asyncio.CancelledError):
                 await self._job
+            log.info("%s (%s): %s", *self._current_state())
             await self._terminated.wait()
 
     def terminate(self) -> None:
@@ -62,7 +63,7 @@ class Supervisor:
         if self._run:
             self._run.observe(view)
         progress, coordinator = self._progress, self._run and self._run.coordinator
-        phase, reason, message = coordinator.state if coordinator else self._state
+        phase, reason, message = self._current_state()
         launch = coordinator.latest if coordinator else None
         return Report(
             session=self._session,
@@ -92,6 +93,7 @@ class Supervisor:
             gradient_norm=last.grad_norm if last else None,
             learning_rate=last.learning_rate if last else None,
             tokens_per_second=progress.tokens_per_second if nodes else 0.0,
+            checkpoint_step=progress.checkpoint_step,
             checkpoint_age_seconds=progress.checkpoint_time
             and time.time() - progress.checkpoint_time,
         )
@@ -104,6 +106,9 @@ class Supervisor:
         assert self._run
         channel.send(self._welcome)
         await self._run.serve_agent(node, channel)
+
+    def _current_state(self) -> tuple[Phase, str, str]:
+        return self._run.coordinator.state if self._run else self._state
 
     def _training_nodes(self) -> tuple[str, ...]:
         running = self._run.coordinator.running if self._run else None
@@ -118,15 +123,15 @@ class Supervisor:
     async def _run_job(self) -> None:
         try:
             spec = parse_job(json.loads(self.settings.job)).spec
-            log = await self._prepare(spec)
-            self._progress.steps = log.job.training.steps
-            if log.checkpoints:
-                newest = max(log.checkpoints)
-                self._progress.checkpoint_stored(newest.step, log.checkpoints[newest])
-            if log.finished:
+            run_log = await self._prepare(spec)
+            self._progress.steps = run_log.job.training.steps
+            if run_log.checkpoints:
+                newest = max(run_log.checkpoints)
+                self._progress.checkpoint_stored(newest.step, run_log.checkpoints[newest])
+            if run_log.finished:
                 self._state = ("Succeeded", "Finished", "the output is already complete")
                 return
-            claim = partial(RunWriter, log, spec.checkpoint.keep)
+            claim = partial(RunWriter, run_log, spec.checkpoint.keep)
             writer = await until_stored(claim, self._progress.store_delayed)
         except (InputError, SupersededError) as error:
             reason = "InvalidInput" if isinstance(error, InputError) else "Superseded"
@@ -135,23 +140,30 @@ class Supervisor:
         interval = parse_seconds(spec.checkpoint.max_interval)
         self._run = TrainingRun(spec, writer, self._progress, interval)
         async with asyncio.TaskGroup() as tasks:
-            ray_head = tasks.create_task(self._keep_ray_head(spec, log.epoch))
+            ray_head = tasks.create_task(self._keep_ray_head(spec, run_log.epoch))
             await self._run.run()
             ray_head.cancel()
 
     async def _prepare(self, spec: PretrainSpec) -> RunLog:
         def progress(message: str) -> None:
-            if self._state[0] == "Pending":
-                self._state = ("Pending", "PreparingData", message)
+            if self._state[0] == "Suspended":
+                # Ends the thread that tokenises.
+                raise asyncio.CancelledError
+            self._state = ("Pending", "PreparingData", message)
 
-        def delayed(why: str) -> None:
-            patient = not storage.is_local(spec.output) and time.monotonic() < deadline
-            if not (patient or self.settings.checkpoint_seen):
-                field = "spec.output" if why.startswith(spec.output) else "spec.data"
-                raise InputError(f"{field}: cannot use {why}")
-            progress(f"waiting for {why}")
+        def delayed(error: Exception) -> None:
+            nonlocal first_delay
+            first_delay = first_delay or time.monotonic()
+            may_pass = isinstance(error, storage.StoreUnavailableError) and not error.refused
+            in_output = str(error).startswith(spec.output)
+            patient = time.monotonic() - first_delay < _NEW_STORE_PATIENCE_SECONDS
+            waits = may_pass and patient and not (in_output and storage.is_local(spec.output))
+            # A job that has trained must not fail for an outage that meets a new head.
+            if not (waits or self.settings.checkpoint_seen):
+                raise InputError(f"spec.{'output' if in_output else 'data'}: cannot use {error}")
+            progress(f"waiting for {error}")
 
-        deadline = time.monotonic() + _NEW_STORE_PATIENCE_SECONDS
+        first_delay = 0.0
         prepare = partial(prepare_output, spec, progress, self.settings.checkpoint_seen)
         return await until_stored(prepare, delayed)
 

@@ -193,4 +193,4 @@ class TrainingRun:
         try:
             await asyncio.to_thread(self._writer.history.flush)
         except (storage.StoreUnavailableError, FileNotFoundError) as error:
-            self._progress.store_delayed(str(error))
+            self._progress.store_delayed(error)

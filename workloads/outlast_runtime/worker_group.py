@@ -7,8 +7,8 @@ from typing import Any
 import ray
 from ray._common.utils import get_system_memory
 from ray._private.utils import get_num_cpus
-from ray.train import FailureConfig, RunConfig, ScalingConfig
 from ray.train.v2._internal.callbacks.placement_group_callback import PlacementGroupCleanerCallback
+from ray.train.v2.api.config import FailureConfig, RunConfig, ScalingConfig
 from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
 
 from outlast_core.planning.devices import Device, cpu_device, detected_gpu

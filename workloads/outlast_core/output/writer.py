@@ -34,8 +34,7 @@ class RunWriter:
     def __init__(self, log: RunLog, keep: int) -> None:
         self.log = log
         self._keep = keep
-        attempts = [earlier.attempt for earlier in (*segments(log.output), *log.checkpoints)]
-        self.last_attempt = max(attempts, default=0)
+        self.last_attempt = max((segment.attempt for segment in segments(log.output)), default=0)
         log.append(Claim(epoch=log.epoch + 1))
         self.history = HistoryWriter(log.output, log.epoch)
 

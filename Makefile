@@ -1,0 +1,42 @@
+VENV := .venv
+BIN := $(VENV)/bin
+PYTHON ?= python3
+
+.PHONY: demo test test-cluster test-long lint generate benchmark
+
+demo: $(VENV)/installed ## Train a small model on three local nodes, and kill one
+	$(BIN)/python examples/demo.py
+
+test: $(VENV)/installed-dev ## The tests that need neither root nor a cluster
+	$(BIN)/pytest -m "not long" --ignore tests/cluster
+
+test-cluster: $(VENV)/installed-dev ## The tests on a real Kubernetes; needs root
+	tests/cluster/run.sh -m "not long"
+
+test-long: $(VENV)/installed-dev ## The tests that are too slow for CI; needs root
+	$(BIN)/pytest -m long --ignore tests/cluster
+	tests/cluster/run.sh -m long
+
+lint: $(VENV)/installed-dev
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+generate: $(VENV)/installed-dev ## Write the CRD and the field reference from the spec's models
+	$(BIN)/python -m outlast_api.crd
+	$(BIN)/python -m outlast_api.reference >docs/reference.md
+
+benchmark: $(VENV)/installed-dev
+	$(BIN)/python benchmarks/throughput.py
+
+$(VENV)/installed: pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	scripts/install-torch.sh $(VENV)
+	$(BIN)/pip install --quiet --editable '.[train]'
+	touch $@
+
+$(VENV)/installed-dev: $(VENV)/installed
+	$(BIN)/pip install --quiet --editable '.[dev]'
+	scripts/install-minio.sh $(VENV)
+	touch $@

@@ -1,0 +1,156 @@
+"""`outlast run` with real Ray, through failures, against the unbroken run."""
+
+import ipaddress
+import shutil
+import signal
+import urllib.error
+import urllib.request
+from itertools import groupby
+
+import psutil
+import pytest
+
+from outlast_core import storage
+from outlast_core.output.log import RunLog
+from tests.jobs import assert_same_result, small_job, stored_files, write_job
+from tests.runtime.local_run import LocalRun, history, kill, outlast
+
+OFTEN = {"maxInterval": "300ms", "keep": 2}
+
+
+def stretches(steps, *keys):
+    return [value for value, _ in groupby(tuple(step[key] for key in keys) for step in steps)]
+
+
+def test_an_unbroken_run_learns_and_leaves_a_model(finished_output, unbroken):
+    assert [step["step"] for step in unbroken] == list(range(1, 301))
+    assert unbroken[-1]["loss"] < unbroken[0]["loss"] - 2
+    assert unbroken[-1]["totalTokens"] == 300 * 7 * 32
+    assert [s["step"] for s in unbroken if "validationLoss" in s] == list(range(50, 301, 50))
+    assert {"config.json", "tokenizer.json"} <= set(storage.names(f"{finished_output}/model"))
+    table = outlast("history", finished_output).stdout.splitlines()
+    assert table[-1].split()[:2] == ["300", f"{unbroken[-1]['loss']:.4f}"]
+
+
+def test_a_finished_output_trains_nothing_wherever_it_is_moved(finished_output, tmp_path):
+    output = shutil.copytree(finished_output, tmp_path / "moved")
+    before = stored_files(output)
+    done = outlast("run", write_job(tmp_path, small_job(output, nodes={"count": 2})))
+    assert done.returncode == 0
+    assert "already complete" in done.stdout
+    assert stored_files(output) == before
+
+
+def test_a_job_on_s3_outlasts_a_rank_and_a_node(s3, tmp_path, unbroken):
+    output = f"{s3}/run"
+    job = small_job(output, nodes={"count": 3, "min": 2}, checkpoint=OFTEN)
+    with LocalRun(tmp_path, job) as run:
+        run.wait_for_steps(10, nodes=3)
+        metrics = run.metrics()
+        listening = [
+            connection.laddr
+            for process in run.family()
+            for connection in process.net_connections("tcp")
+            if connection.status == psutil.CONN_LISTEN
+        ]
+        kill(run.ranks("node-2"))
+        run.wait_for(lambda: run.said.count("AttemptStarted") == 2, "a second attempt")
+        run.wait_for_steps(20, nodes=3)
+        kill(run.node("node-1"))
+        assert run.finish() == 0
+    steps = history(output)
+    assert_same_result(steps, unbroken)
+    assert stretches(steps, "nodes", "dp") == [(3, 3), (2, 2)]
+    assert "died of SIGKILL" in run.said
+    assert "lost node-1" in run.said
+
+    expected = unbroken[int(metrics["outlast_step"]) - 1]
+    assert metrics["outlast_loss"] == pytest.approx(expected["loss"], rel=1e-4)
+    assert metrics["outlast_gradient_norm"] == pytest.approx(expected["gradNorm"], rel=1e-4)
+    assert metrics["outlast_learning_rate"] == 5e-4
+    assert metrics["outlast_tokens_per_second"] > 0
+    assert metrics["outlast_checkpoint_age_seconds"] >= 0
+
+    addresses = {ipaddress.ip_address(a.ip.removeprefix("::ffff:")) for a in listening}
+    assert addresses == {ipaddress.ip_address("127.0.0.1")}
+    kept = [checkpoint.name for checkpoint in RunLog(output).checkpoints]
+    assert storage.names(f"{output}/checkpoints") == kept
+    assert len(kept) == 2
+
+
+def test_ctrl_c_saves_and_a_damaged_checkpoint_falls_back_in_another_layout(tmp_path, unbroken):
+    output = tmp_path / "output"
+    split = {"nodes": {"count": 2, "workersPerNode": 2}, "parallelism": {"tp": 2, "pp": 2}}
+    with LocalRun(tmp_path, small_job(output, checkpoint=OFTEN, **split)) as run:
+        run.wait_for_steps(40, nodes=2)
+        port = run.head()[0].environ()["OUTLAST_CONTROL_PORT"]
+        with pytest.raises(urllib.error.HTTPError, match="401"):
+            urllib.request.urlopen(f"http://127.0.0.1:{port}/report", b"{}")
+        run.process.send_signal(signal.SIGINT)
+        assert run.finish() == 130
+    earlier, newest = RunLog(str(output)).checkpoints
+    assert history(output)[-1]["step"] == newest.step
+    assert f"stopped at step {newest.step}" in run.said
+
+    damaged = output / "checkpoints" / newest.name / "rank-00002.safetensors"
+    content = bytearray(damaged.read_bytes())
+    content[-5] ^= 1
+    damaged.write_bytes(content)
+    with LocalRun(tmp_path, small_job(output)) as run:
+        assert run.finish() == 0
+    assert f"going back to step {earlier.step}" in run.said
+    assert damaged.name in run.said
+    assert not damaged.exists()
+    steps = history(output)
+    assert_same_result(steps, unbroken)
+    assert stretches(steps, "tp", "pp") == [(2, 2), (1, 1)]
+
+
+def test_a_run_whose_checkpoints_are_all_gone_never_starts_again(finished_output, tmp_path):
+    output = shutil.copytree(finished_output, tmp_path / "output")
+    max((output / "log").iterdir()).unlink()
+    shutil.rmtree(output / "checkpoints")
+    before = history(output)
+    done = outlast("run", write_job(tmp_path, small_job(output)))
+    assert done.returncode == 1
+    assert "there is no earlier checkpoint" in done.stderr
+    assert history(output) == before
+
+
+def test_a_diverging_job_fails_with_the_cause(tmp_path):
+    job = small_job(tmp_path / "output")
+    job["spec"]["model"]["initStd"] = 1e38
+    done = outlast("run", write_job(tmp_path, job))
+    assert done.returncode == 1
+    assert "step 1 has the loss nan" in done.stderr
+    assert not RunLog(str(tmp_path / "output")).checkpoints
+
+
+@pytest.mark.long
+def test_a_job_outlasts_its_head_its_workers_and_its_only_node(tmp_path, unbroken):
+    output = tmp_path / "output"
+    with LocalRun(
+        tmp_path, small_job(output, nodes={"count": 2, "min": 2}, checkpoint=OFTEN)
+    ) as run:
+        faults = [
+            lambda: kill(run.head()),
+            lambda: kill([run.ranks("node-1")[0].parent()]),
+            lambda: kill([p for p in run.node("node-2") if p.name() == "raylet"]),
+            lambda: kill(run.node("node-2")[:1]),
+        ]
+        for attempts, fault in enumerate(faults, start=1):
+            run.wait_for_steps(20, nodes=2)
+            fault()
+            run.wait_for(lambda n=attempts: run.said.count("AttemptStarted") > n, "a new attempt")
+        assert run.finish() == 0
+    assert_same_result(history(output), unbroken)
+
+
+@pytest.mark.long
+def test_a_killed_command_leaves_nothing_running_and_loses_no_step(tmp_path):
+    output = tmp_path / "output"
+    with LocalRun(tmp_path, small_job(output, steps=10**6, checkpoint=OFTEN)) as run:
+        run.wait_for_steps(20, nodes=1)
+        run.process.kill()
+        run.finish()
+    assert history(output)[-1]["step"] == max(RunLog(str(output)).checkpoints).step
