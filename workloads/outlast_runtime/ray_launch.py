@@ -37,6 +37,8 @@ class RayProcess:
             "RAY_USAGE_STATS_ENABLED": "0",
             # Snapshots fill memory on purpose, and Ray would kill workers for it.
             "RAY_memory_monitor_refresh_ms": "0",
+            # Ray's default of 15 lets any other process on the machine starve the ranks.
+            "RAY_worker_niceness": "0",
             "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0",
             # NCCL needs each worker to see its neighbours' GPUs.
             "TRAIN_ENABLE_SHARE_CUDA_VISIBLE_DEVICES": "1",
