@@ -15,6 +15,8 @@ def small_job(output, steps=300, **sections):
         "model": {
             "shape": {"layers": 3, "hiddenSize": 32, "heads": 4, "kvHeads": 2, "ffnSize": 64},
             "tokenizer": "bytes",
+            # Suits this width, so that rounding is not amplified over hundreds of steps.
+            "initStd": 0.05,
         },
         "data": {
             "sequenceLength": 32,
@@ -24,7 +26,7 @@ def small_job(output, steps=300, **sections):
         "training": {
             "steps": steps,
             "globalBatchSize": 7,
-            "learningRate": 5e-4,
+            "learningRate": 2e-4,
             "schedule": {"type": "constant", "warmupSteps": 0},
             "precision": "fp32",
             "validationEvery": 50,

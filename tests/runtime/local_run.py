@@ -61,8 +61,8 @@ class LocalRun:
             kill([self.process, *self._seen])
             return
         wait_until(lambda: not any(map(alive, self._seen)), "every process to end", timeout=30)
+        assert not list(Path("/dev/shm").glob(f"{self.log_folder.name}*"))
         assert not self.log_folder.exists()
-        assert not Path("/dev/shm", self.log_folder.name).exists()
 
     @property
     def said(self):

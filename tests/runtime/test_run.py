@@ -13,7 +13,8 @@ import pytest
 from outlast_core import storage
 from outlast_core.output.log import RunLog
 from tests.jobs import assert_same_result, small_job, stored_files, write_job
-from tests.runtime.local_run import LocalRun, history, kill, outlast
+from tests.runtime.local_run import LocalRun, alive, history, kill, outlast
+from tests.waiting import wait_until
 
 OFTEN = {"maxInterval": "300ms", "keep": 2}
 
@@ -67,7 +68,7 @@ def test_a_job_on_s3_outlasts_a_rank_and_a_node(s3, tmp_path, unbroken):
     expected = unbroken[int(metrics["outlast_step"]) - 1]
     assert metrics["outlast_loss"] == pytest.approx(expected["loss"], rel=1e-4)
     assert metrics["outlast_gradient_norm"] == pytest.approx(expected["gradNorm"], rel=1e-4)
-    assert metrics["outlast_learning_rate"] == 5e-4
+    assert metrics["outlast_learning_rate"] == 2e-4
     assert metrics["outlast_tokens_per_second"] > 0
     assert metrics["outlast_checkpoint_age_seconds"] >= 0
 
@@ -151,6 +152,9 @@ def test_a_killed_command_leaves_nothing_running_and_loses_no_step(tmp_path):
     output = tmp_path / "output"
     with LocalRun(tmp_path, small_job(output, steps=10**6, checkpoint=OFTEN)) as run:
         run.wait_for_steps(20, nodes=1)
+        family = run.family()
         run.process.kill()
-        run.finish()
+        wait_until(lambda: not any(map(alive, family)), "the orphans to save and stop")
+        assert {path.suffix for path in run.log_folder.iterdir() if path.is_file()} == {".log"}
+        shutil.rmtree(run.log_folder)
     assert history(output)[-1]["step"] == max(RunLog(str(output)).checkpoints).step

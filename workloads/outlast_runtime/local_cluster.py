@@ -60,9 +60,6 @@ class LocalCluster:
     def __enter__(self) -> Self:
         # Not below TMPDIR, which can be too long for the path of a socket.
         self._folder = Path(tempfile.mkdtemp(prefix="outlast-", dir="/tmp"))
-        memory = _SHARED_MEMORY if _SHARED_MEMORY.is_dir() else self._folder
-        self._snapshots = memory / self._folder.name
-        self._snapshots.mkdir(mode=0o700)
         self._start_head()
         return self
 
@@ -71,7 +68,7 @@ class LocalCluster:
     ) -> None:
         for process in [self._head, *(process for _, process in self._nodes.values())]:
             processes.kill(process)
-        for folder in self._snapshots, self._folder:
+        for folder in self._folder, *map(self._snapshot_folder, self._nodes):
             shutil.rmtree(folder, ignore_errors=True)
 
     @property
@@ -108,6 +105,9 @@ class LocalCluster:
             return Report.model_validate_json(answer.read())
         return None
 
+    def _snapshot_folder(self, place: int) -> Path:
+        return _SHARED_MEMORY / f"{self._folder.name}-{place}"
+
     def _start_head(self) -> None:
         seen = self._last.checkpoint_step if self._last else None
         settings = self._head_settings.model_copy(update={"checkpoint_seen": seen})
@@ -129,7 +129,7 @@ class LocalCluster:
             address=_LOOPBACK,
             node=name,
             supervisor=self._url,
-            snapshot_folder=str(self._snapshots / str(place)),
+            snapshot_folder=str(self._snapshot_folder(place)),
             colocated=self._nodes_spec.count,
         ).to_environment()
         if gpus := self._nodes_spec.gpus_per_node:

@@ -56,7 +56,8 @@ class NodeWorkers:
         # A folder for each attempt, so that pieces of two can never mix.
         folder = snapshots / f"epoch-{self.welcome.epoch}-attempt-{start.number}"
         sweep(snapshots)
-        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        snapshots.mkdir(mode=0o700, parents=True, exist_ok=True)
+        folder.mkdir()
         ranks = range(start.first_rank, start.attempt.layout.world_size)
         for worker, rank in zip(self._workers, ranks, strict=False):
             address = self._node.address
@@ -91,6 +92,8 @@ class NodeWorkers:
 def sweep(snapshots: Path) -> None:
     for folder in snapshots.glob("epoch-*-attempt-*"):
         shutil.rmtree(folder, ignore_errors=True)
+    with contextlib.suppress(OSError):
+        snapshots.rmdir()
 
 
 def _send(worker: asyncio.StreamWriter, message: messages.Message) -> None:
