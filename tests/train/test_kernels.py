@@ -9,12 +9,14 @@ from torch.nn import functional
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from outlast_train.model import attention as attention_module
 from outlast_train.model import kernels, vocabulary
 from outlast_train.model.attention import Attention, Context
-from outlast_train.model.decoder import Layer
+from outlast_train.model.decoder import Decoder, Layer
 from outlast_train.model.initial import initialise
 from outlast_train.model.micro_batch import micro_batch
 from outlast_train.model.vocabulary import Head
+from outlast_train.objectives.pretrain import pretrain_loss
 from outlast_train.parallel.recompute import apply_recompute
 from tests.train.jobs import MODEL, Counting
 
@@ -34,7 +36,8 @@ def assert_same_function(ours, theirs, dtype, *shapes, scale=1.0):
         upstream = torch.randn(output.shape, generator=random.manual_seed(1)).bfloat16()
         outcomes.append([output, *torch.autograd.grad(output, leaves, upstream.to(output.dtype))])
     for actual, expected in zip(*outcomes, strict=True):
-        allowed = TOLERANCES[dtype] * max(expected.abs().max().item(), 0.1)
+        # A gradient near zero still carries the rounding of the terms that cancel in it.
+        allowed = TOLERANCES[dtype] * max(expected.abs().max().item(), 1.0)
         torch.testing.assert_close(actual.double(), expected, rtol=0, atol=allowed)
 
 
@@ -112,6 +115,25 @@ def test_the_head_in_any_chunks(dtype, tokens, vocab_size, chunk, scale):
         patch.setattr(vocabulary, "_CHUNK_TOKENS", chunk)
         patch.setattr(kernels, "_CACHED_VALUES", 100)
         assert_same_function(ours, theirs, dtype, (tokens, 8), (vocab_size, 8), scale=scale)
+
+
+def test_bounds_mark_each_document_and_each_row():
+    data = Counting(length=5).training(1, range(2))
+    data.segments[:] = [[3, 3, 4, 4, 4], [4, 5, 5, 5, 6]]
+    batch = micro_batch(data, slice(None), torch.device("cpu"), True, length_multiple=2)
+    assert batch.documents.bounds.tolist() == [0, 2, 6, 7, 10, 12]
+    assert not batch.weights[:, 5].any()
+
+
+@pytest.mark.parametrize("masked", [False, True])
+def test_the_branches_for_accelerators_agree_on_shapes(monkeypatch, masked):
+    monkeypatch.setattr(attention_module, "_has_flash_kernel", lambda *_: True)
+    with torch.device("meta"):
+        decoder = Decoder(MODEL, torch.bfloat16).bfloat16()
+    data = Counting().training(1, range(3))
+    batch = micro_batch(data, slice(None), torch.device("meta"), masked, 1)
+    decoder(None, batch, pretrain_loss).backward()
+    assert all(weight.grad.shape == weight.shape for weight in decoder.parameters())
 
 
 class LargestResult(TorchDispatchMode):

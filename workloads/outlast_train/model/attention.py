@@ -29,6 +29,8 @@ class Context:
         self._tables = {1: (torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1))}
         fits_bands = dtype == torch.bfloat16 and self.length <= LONGEST_ROW
         self.banded = tokens.is_cpu and fits_bands and cpu_multiplies_bf16()
+        # On a CPU, torch's fused kernel is faster and more exact in fp32.
+        self.score_dtype = torch.float32 if tokens.is_cpu and not self.banded else dtype
         self.bounds: Tensor | None = None
         self.mask: Tensor | None = None
         if documents and _has_flash_kernel(device, dtype, size):
@@ -39,7 +41,7 @@ class Context:
                 segments = documents.segments[:, None]
                 unseen = unseen | (segments[..., None] != segments[..., None, :])
             # Additive, or each layer would convert it and keep its own copy.
-            self.mask = torch.zeros_like(unseen, dtype=dtype).masked_fill_(unseen, -torch.inf)
+            self.mask = torch.where(unseen, -torch.inf, 0.0).to(self.score_dtype)
 
     def rotated(self, heads: Tensor) -> Tensor:
         # A CPU does not vectorise over one short head, so there each head gets its own table.
@@ -75,9 +77,12 @@ def _attend(query: Tensor, key: Tensor, value: Tensor, context: Context) -> Tens
     query, key, value = (heads.transpose(1, 2) for heads in (query, key, value))
     if context.banded and context.mask is not None:
         return banded_attention(query, key, value, context.mask).transpose(1, 2)
-    return functional.scaled_dot_product_attention(
+    dtype = query.dtype
+    query, key, value = (heads.to(context.score_dtype) for heads in (query, key, value))
+    attended = functional.scaled_dot_product_attention(
         query, key, value, attn_mask=context.mask, is_causal=context.mask is None, enable_gqa=True
-    ).transpose(1, 2)
+    )
+    return attended.to(dtype).transpose(1, 2)
 
 
 class Attention(nn.Module):

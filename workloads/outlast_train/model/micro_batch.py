@@ -38,9 +38,8 @@ def micro_batch(
 
     def place(array: NDArray[np.generic]) -> Tensor:
         tensor = torch.from_numpy(array)
-        return (
-            tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
-        )
+        staged = tensor.pin_memory() if device.type == "cuda" else tensor
+        return staged.to(device, non_blocking=True)
 
     tokens, targets, weights = (
         place(np.pad(array[rows], padding))

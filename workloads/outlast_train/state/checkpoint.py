@@ -1,6 +1,7 @@
 """A stored checkpoint. Nothing leaves here that has not been checked against the manifest."""
 
 import json
+from contextlib import suppress
 from dataclasses import dataclass
 from threading import Lock
 from typing import Any
@@ -97,5 +98,6 @@ class Checkpoint:
 
 def _size(uri: str) -> int:
     files, path = storage.locate(uri)
-    with storage.reaching(uri):
+    with suppress(FileNotFoundError), storage.reaching(uri):
         return int(files.size(path))
+    return 0
