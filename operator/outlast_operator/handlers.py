@@ -20,37 +20,41 @@ from outlast_operator.settings import OperatorSettings
 
 
 class Loops:
-    """The running loops, by kind, namespace and name."""
+    """The running loops, by kind, namespace and name, and then by uid.
+
+    The events of a deleted job may come after those of the next job of its name.
+    """
 
     def __init__(self, context: Context) -> None:
         self.context = context
-        self._running: dict[tuple[str, str, str], tuple[JobLoop, asyncio.Task[None]]] = {}
+        self._running: dict[tuple[str, str, str], dict[str, JobLoop]] = {}
+        self._tasks: set[asyncio.Task[None]] = set()
 
     def see_job(self, job: Json) -> None:
         identity = Identity.of(job, self.context.key)
         key = identity.kind, identity.namespace, identity.name
-        if key in self._running:
-            loop, task = self._running[key]
-            if loop.identity == identity and not task.done():
-                if not loop.knows(job):
-                    loop.wake()
-                return
-            task.cancel()
-        loop = JobLoop(self.context, identity)
-        task = asyncio.create_task(loop.run())
-        self._running[key] = loop, task
-        task.add_done_callback(lambda _: self._forget(key, loop))
+        namesakes = self._running.setdefault(key, {})
+        if loop := namesakes.get(identity.uid):
+            if not loop.knows(job):
+                loop.wake()
+            return
+        namesakes[identity.uid] = JobLoop(self.context, identity)
+        task = asyncio.create_task(self._run(key, identity.uid))
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
 
-    def _forget(self, key: tuple[str, str, str], loop: JobLoop) -> None:
-        if key in self._running and self._running[key][0] is loop:
+    async def _run(self, key: tuple[str, str, str], uid: str) -> None:
+        await self._running[key][uid].run()
+        del self._running[key][uid]
+        if not self._running[key]:
             del self._running[key]
 
     def wake(self, kind: str, namespace: str, name: str) -> None:
-        if running := self._running.get((kind, namespace, name)):
-            running[0].wake()
+        for loop in self._running.get((kind, namespace, name), {}).values():
+            loop.wake()
 
     async def close(self) -> None:
-        for _, task in self._running.values():
+        for task in self._tasks:
             task.cancel()
         await self.context.http.close()
 

@@ -9,7 +9,7 @@ from outlast_operator.observation import Cause, Observation, Pod, State
 
 MAX_MESSAGE = 4096
 PODS_READY = Cause("PodsReady", "")
-_PROGRESS = {"dp", "tp", "pp", "attempt", "step", "steps", "loss", "checkpoint_step"}
+_PROGRESS = {"dp", "tp", "pp", "attempt", "step", "steps", "checkpoint_step"}
 
 
 def with_progress(status: JobStatus, report: Report | None) -> JobStatus:
@@ -17,8 +17,8 @@ def with_progress(status: JobStatus, report: Report | None) -> JobStatus:
     if report is None:
         return status
     known = {name: value for name, value in report if name in _PROGRESS and value}
-    if not math.isfinite(known.get("loss", 0)):
-        del known["loss"]  # JSON cannot hold it
+    if report.loss is not None and math.isfinite(report.loss):  # JSON holds no NaN
+        known["loss"] = round(report.loss, 4)
     speed = round(report.tokens_per_second, 1) if report.tokens_per_second else None
     return status.model_copy(
         update=known | {"nodes": len(report.nodes), "tokens_per_second": speed}

@@ -86,7 +86,7 @@ def test_a_job_outlasts_a_node_with_the_same_result(registry, namespace, bucket,
     steps = assert_same_as_unbroken(resource, tmp_path)
     assert node_counts(steps) in ([3, 2, 3, 1], [3, 2, 3, 2, 1])
     status = submitted.status()
-    assert (status["step"], status["loss"]) == (len(steps), steps[-1]["loss"])
+    assert (status["step"], status["loss"]) == (len(steps), round(steps[-1]["loss"], 4))
     assert s3fs.S3FileSystem().exists(f"{bucket}/runs/outlasts/model/config.json")
     events = [(event["reason"], event["message"]) for event in submitted.events()]
     assert {"NodeLost", "Growing", "Shrinking", "Succeeded"} <= {reason for reason, _ in events}

@@ -3,10 +3,9 @@
 import json
 from itertools import groupby
 
-import pytest
-
 from outlast_operator.merging import merge
 from tests.cluster.kubectl import run
+from tests.jobs import assert_same_result, write_job
 from tests.operator.jobs import job
 
 COMPARED_STEPS = 20
@@ -52,22 +51,17 @@ def node_counts(steps):
 def assert_same_as_unbroken(resource, folder):
     """Returns the job's history."""
     steps = history(resource["spec"]["output"])
-    file = folder / "unbroken.json"
-    file.write_text(json.dumps(resource))
     changes = "--set", "spec.nodes={count: 1}", "--set", f"spec.output={folder}/unbroken"
-    run("outlast", "run", file, *changes)
+    run("outlast", "run", write_job(folder, resource), *changes)
     unbroken = history(folder / "unbroken")
     assert {(step["attempt"], step["dp"] * step["tp"] * step["pp"]) for step in unbroken} == {
         (1, 1)
     }
 
-    for key in "step", "sampleDigest", "learningRate":
-        assert [step[key] for step in steps] == [step[key] for step in unbroken], key
     assert len(steps) == resource["spec"]["training"]["steps"]
+    assert [step["sampleDigest"] for step in steps] == [step["sampleDigest"] for step in unbroken]
     for _, attempt in groupby(steps, lambda step: step["attempt"]):
-        for step in list(attempt)[:COMPARED_STEPS]:
-            for key in "loss", "gradNorm":
-                expected = unbroken[step["step"] - 1][key]
-                assert step[key] == pytest.approx(expected, rel=1e-4), (key, step)
+        first = list(attempt)[:COMPARED_STEPS]
+        assert_same_result(first, unbroken[first[0]["step"] - 1 : first[-1]["step"]])
     assert steps[-1]["loss"] < steps[0]["loss"] - 1
     return steps
