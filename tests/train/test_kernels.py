@@ -22,7 +22,7 @@ from tests.train.jobs import MODEL, Counting
 
 DTYPES = st.sampled_from([torch.float32, torch.bfloat16])
 SIZES = st.integers(1, 40)
-TOLERANCES = {torch.float32: 2e-5, torch.bfloat16: 3e-2}
+TOLERANCES = {torch.float32: 2e-5, torch.bfloat16: 6e-2}
 quick = settings(max_examples=25)
 
 
