@@ -18,8 +18,8 @@ from outlast_api.job import PretrainSpec
 from outlast_core.data.batches import open_batches
 from outlast_core.data.megatron import index_bytes
 from outlast_core.data.prepared import PreparedData
+from outlast_core.machine import cores
 from outlast_corpus.prepare import prepare_data
-from outlast_corpus.tokenise import cores
 
 SHARDS, SHARD_TOKENS, SOURCES = 8000, 250_000_000, 8
 VOCAB, LENGTH, BATCH, ROWS = 50_000, 4096, 4608, 72

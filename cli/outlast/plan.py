@@ -1,7 +1,6 @@
 """`outlast plan`."""
 
 import json
-import os
 from importlib.util import find_spec
 from typing import Annotated, Any
 
@@ -13,6 +12,7 @@ from outlast_api.errors import InputError
 from outlast_api.job import PretrainSpec
 from outlast_api.jobfile import load_job
 from outlast_api.model_spec import BYTE_TOKENIZER, ModelSpec
+from outlast_core.machine import memory_bytes
 from outlast_core.planning.devices import DEFAULT_GPU, GPU_NAMES, Device, cpu_device, known_gpu
 
 Gpu = Annotated[
@@ -39,8 +39,7 @@ def _device(spec: PretrainSpec, gpu: str | None) -> Device:
             f"--gpu {known_gpu(gpu).name}: this job trains on CPUs; "
             "add --set spec.nodes.gpusPerNode=8, or however many a node has"
         )
-    host_memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    return cpu_device(host_memory // spec.nodes.workers)
+    return cpu_device(memory_bytes() // spec.nodes.workers)
 
 
 def _figures(spec: PretrainSpec, device: Device) -> dict[str, Any]:

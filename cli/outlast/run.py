@@ -1,6 +1,8 @@
 """`outlast run`."""
 
+import os
 import signal
+import sys
 import time
 from types import FrameType
 from typing import Annotated
@@ -37,7 +39,7 @@ def run(
     if report.phase == "Succeeded":
         typer.echo(f"Succeeded: {report.message}. The model is in {job.spec.output}/model")
     elif report.phase == "Suspended":
-        typer.echo(f"Saved and {report.message}. Run the same command to go on.")
+        typer.echo(f"Stopped: {report.message}. Run the same command to go on.")
         raise typer.Exit(_STOPPED_STATUS)
     elif report.reason in ("InvalidInput", "NothingFits"):
         raise InputError(report.message)
@@ -61,6 +63,9 @@ def _follow(job: PretrainJob, metrics_port: int | None) -> Report:
                 display.show(report)
             time.sleep(_POLL_SECONDS)
         display.show(report)
+        if report.reason == "TrainingFailed":
+            cluster.keep_logs = True
+            display.say(f"The logs stay in {cluster.log_folder}")
         return report
 
 
@@ -69,8 +74,14 @@ class _StopSignal:
         self.received = False
         for number in signal.SIGINT, signal.SIGTERM:
             signal.signal(number, self._receive)
+        if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as nohup leaves it
+            signal.signal(signal.SIGHUP, self._receive)
 
     def _receive(self, number: int, _: FrameType | None) -> None:
         if self.received and number == signal.SIGINT:
             raise typer.Exit(_STOPPED_STATUS)
+        if number == signal.SIGHUP:
+            # A write to the closed terminal would end the run before it has saved.
+            for stream in sys.stdout, sys.stderr:
+                os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
         self.received = True

@@ -56,15 +56,33 @@ def test_an_output_that_holds_another_job_is_left_alone(finished_output, tmp_pat
     assert stored_files(output) == before
 
 
-def test_a_folder_with_someone_elses_model_is_left_alone(tmp_path):
-    (tmp_path / "output" / "model").mkdir(parents=True)
-    (tmp_path / "output" / "model" / "config.json").write_text("precious")
-    before = stored_files(tmp_path / "output")
-    assert "already holds model/" in refusal(tmp_path, small_job(tmp_path / "output"))
-    assert stored_files(tmp_path / "output") == before
+@pytest.mark.parametrize(
+    ("file", "expected"),
+    [
+        ("model/config.json", "already holds model/"),
+        ("tokenizer/tokenizer.json", "already holds tokenizer.json"),
+        ("model", "model is a file"),
+    ],
+)
+def test_someone_elses_files_in_the_output_are_left_alone(tmp_path, file, expected):
+    output = tmp_path / "output"
+    (output / file).parent.mkdir(parents=True)
+    (output / file).write_text("precious")
+    assert expected in refusal(tmp_path, small_job(output))
+    assert stored_files(output) == {output / file: b"precious"}
 
 
-def test_history_of_something_else_is_an_error(tmp_path):
-    done = outlast("history", tmp_path)
+@pytest.mark.parametrize("pattern", ["tokenizer/tokenizer.json", "tokens/*.json", "tokens/*.bin"])
+def test_a_damaged_file_of_the_jobs_own_is_named(tmp_path, pattern):
+    job = small_job(tmp_path / "output")
+    assert outlast("prepare", write_job(tmp_path, job)).returncode == 0
+    damaged = next((tmp_path / "output").glob(pattern))
+    damaged.write_bytes(b"")
+    assert f"{damaged} has changed" in refusal(tmp_path, job)
+
+
+@pytest.mark.parametrize(("uri", "expected"), [(".", "not a job's output"), ("nope://x", "nope")])
+def test_history_of_something_else_is_an_error(uri, expected):
+    done = outlast("history", uri)
     assert done.returncode == 2
-    assert "is not a job's output" in done.stderr
+    assert expected in done.stderr

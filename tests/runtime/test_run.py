@@ -6,6 +6,7 @@ import signal
 import urllib.error
 import urllib.request
 from itertools import groupby
+from pathlib import Path
 
 import psutil
 import pytest
@@ -91,7 +92,7 @@ def test_ctrl_c_saves_and_a_damaged_checkpoint_falls_back_in_another_layout(tmp_
         assert run.finish() == 130
     earlier, newest = RunLog(str(output)).checkpoints
     assert history(output)[-1]["step"] == newest.step
-    assert f"stopped at step {newest.step}" in run.said
+    assert f"step {newest.step} is saved" in run.said
 
     damaged = output / "checkpoints" / newest.name / "rank-00002.safetensors"
     content = bytearray(damaged.read_bytes())
@@ -125,10 +126,22 @@ def test_a_diverging_job_fails_with_the_cause(tmp_path):
     assert done.returncode == 1
     assert "step 1 has the loss nan" in done.stderr
     assert not RunLog(str(tmp_path / "output")).checkpoints
+    logs = Path(done.stdout.partition("The logs stay in ")[2].strip())
+    assert (logs / "head.log").exists()
+    shutil.rmtree(logs)
+
+
+def test_a_deleted_model_is_written_again(finished_output, tmp_path, unbroken):
+    output = shutil.copytree(finished_output, tmp_path / "output")
+    before = stored_files(output / "model")
+    shutil.rmtree(output / "model")
+    assert outlast("run", write_job(tmp_path, small_job(output))).returncode == 0
+    assert stored_files(output / "model") == before
+    assert history(output) == unbroken
 
 
 @pytest.mark.long
-def test_a_job_outlasts_its_head_its_workers_and_its_only_node(tmp_path, unbroken):
+def test_a_job_outlasts_its_head_its_workers_and_a_needed_node(tmp_path, unbroken):
     output = tmp_path / "output"
     with LocalRun(
         tmp_path, small_job(output, nodes={"count": 2, "min": 2}, checkpoint=OFTEN)
@@ -157,4 +170,18 @@ def test_a_killed_command_leaves_nothing_running_and_loses_no_step(tmp_path):
         wait_until(lambda: not any(map(alive, family)), "the orphans to save and stop")
         assert {path.suffix for path in run.log_folder.iterdir() if path.is_file()} == {".log"}
         shutil.rmtree(run.log_folder)
+    assert history(output)[-1]["step"] == max(RunLog(str(output)).checkpoints).step
+
+
+@pytest.mark.long
+def test_a_job_outlasts_the_loss_of_its_shared_memory_and_saves_on_a_hang_up(tmp_path):
+    output = tmp_path / "output"
+    with LocalRun(tmp_path, small_job(output, steps=10**6, checkpoint=OFTEN)) as run:
+        run.wait_for_steps(20, nodes=1)
+        shutil.rmtree(run.node("node-1")[0].environ()["OUTLAST_SNAPSHOT_FOLDER"])
+        run.wait_for(lambda: run.said.count("AttemptStarted") == 2, "a second attempt")
+        stored = run.metrics()["outlast_checkpoint_step"]
+        run.wait_for(lambda: run.metrics()["outlast_checkpoint_step"] > stored, "a checkpoint")
+        run.process.send_signal(signal.SIGHUP)
+        assert run.finish() == 130
     assert history(output)[-1]["step"] == max(RunLog(str(output)).checkpoints).step

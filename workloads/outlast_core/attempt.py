@@ -3,13 +3,14 @@
 from pathlib import Path
 from typing import Protocol
 
+from outlast_api.errors import OutlastError
 from outlast_api.schema import Record
 from outlast_core.output.manifest import RankFile, TensorInfo
 from outlast_core.planning.layout import Layout
 from outlast_core.planning.resolved import ResolvedJob
 
 
-class NumericsError(Exception):
+class NumericsError(OutlastError):
     """A step's loss or gradient is not finite. The weights were left as they were."""
 
 

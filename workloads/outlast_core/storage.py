@@ -11,10 +11,11 @@ from typing import IO, Any
 import fsspec
 from fsspec.implementations.local import LocalFileSystem
 
-from outlast_api.errors import OutlastError
+from outlast_api.errors import InputError, OutlastError
 
 # S3 allows 10,000 parts, so this bounds a file at about 330 GB.
 _PART_BYTES = 32 * 2**20
+_REFUSALS = ("PermissionError", "NoCredentialsError", "PartialCredentialsError")
 
 
 class StoreUnavailableError(OutlastError):
@@ -23,16 +24,18 @@ class StoreUnavailableError(OutlastError):
     @property
     def refused(self) -> bool:
         """Whether the credentials are missing or wrong, which waiting seldom cures."""
-        cause = self.__cause__
-        return isinstance(cause, PermissionError) or "Credential" in type(cause).__name__
+        return type(self.__cause__).__name__ in _REFUSALS
 
 
 def locate(uri: str) -> tuple[Any, str]:
     """The file system of `uri`, and its path there."""
     if "://" not in uri:
         return LocalFileSystem(), os.path.abspath(uri)
-    # A cached listing would hide what other processes write.
-    fs, path = fsspec.core.url_to_fs(uri, use_listings_cache=False)
+    try:
+        # A cached listing would hide what other processes write.
+        fs, path = fsspec.core.url_to_fs(uri, use_listings_cache=False)
+    except (ValueError, ImportError) as error:
+        raise InputError(f"cannot open {uri}: {error}") from None
     return fs, path
 
 

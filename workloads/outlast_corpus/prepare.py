@@ -59,6 +59,8 @@ def prepare_data(spec: PretrainSpec, progress: Progress) -> PreparedData:
     given = [draft for draft in drafts if draft.listing.shards]
     tokenizer = _choose_tokenizer(spec.model, bool(texts), bool(given))
     checker = ShardChecker(resolve_model(spec, tokenizer.info.size if tokenizer else 0).vocab_size)
+    tokenizer_files = tokenizer.files() if tokenizer else {}
+    _check_room_for_tokenizer(tokenizer_files, spec.output)
     for draft in texts:
         _check_first_document(draft, length)
     for draft in given:
@@ -69,12 +71,13 @@ def prepare_data(spec: PretrainSpec, progress: Progress) -> PreparedData:
     if tokenizer and texts:
         _tokenise_texts(texts, tokenizer, spec.output, progress)
     sources = [draft.finish(length) for draft in drafts]
-    for name, content in tokenizer.files().items() if tokenizer else ():
+    for name, content in tokenizer_files.items():
         storage.write(storage.join(spec.output, "tokenizer", name), content)
     data = PreparedData(
         sequence_length=length,
         mask_between_documents=spec.data.mask_between_documents,
         tokenizer=tokenizer.info if tokenizer else None,
+        tokenizer_digests={n: files.new_hash(c).hexdigest() for n, c in tokenizer_files.items()},
         sources=sources[: len(spec.data.sources)],
         validation=sources[len(spec.data.sources) :],
     )
@@ -116,6 +119,18 @@ def _choose_tokenizer(model: ModelSpec, has_text: bool, has_shards: bool) -> Job
             "spec.model.endToken: it needs spec.model.tokenizer; set that or remove it"
         )
     return None
+
+
+def _check_room_for_tokenizer(ours: dict[str, bytes], output: str) -> None:
+    """The folder may hold only what an interrupted start of this job wrote."""
+    folder = storage.join(output, "tokenizer")
+    for name in storage.names(folder) if ours else ():
+        is_draft = name.startswith(".")
+        if not is_draft and (name not in ours or storage.read(f"{folder}/{name}") != ours[name]):
+            raise InputError(
+                f"spec.output: {folder} already holds {name}, and the job needs that folder for "
+                "its own tokenizer. Choose another output."
+            )
 
 
 def _check_first_document(draft: _Draft, sequence_length: int) -> None:

@@ -1,11 +1,11 @@
 """Runs the parts of a job's text on all cores."""
 
-import os
 from collections.abc import Callable
 from concurrent.futures import FIRST_EXCEPTION, Future, ThreadPoolExecutor, wait
 
 from outlast_core.data.prepared import Part
 from outlast_core.data.tokenizer import JobTokenizer
+from outlast_core.machine import cores
 from outlast_corpus.encoding import Encoded, Piece, encode
 from outlast_corpus.parts import PartJob, tokenise_part
 
@@ -13,10 +13,6 @@ _READERS = 8
 # Chunks encoded at once. `tokenizers` spreads each over all cores, so more would only cost memory.
 _MOST_ENCODERS = 16
 _REPORT_SECONDS = 2.0
-
-
-def cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def tokenise(

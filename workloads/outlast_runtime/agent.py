@@ -150,11 +150,16 @@ class Agent:
             self._supervisor.send(message)
 
     async def _upload_snapshot(self, order: messages.Upload) -> None:
+        def delayed(piece: SnapshotPiece, why: Exception) -> None:
+            if piece.path.exists():
+                self._report(messages.UploadDelayed(why=str(why)))
+            elif self._supervisor:
+                # The supervisor then gives up this save, and takes the node back as a new one.
+                log.warning("something has deleted the snapshot %s", piece.path)
+                self._supervisor.close()
+
         async def store(piece: SnapshotPiece) -> None:
-            await until_stored(
-                partial(upload_piece, piece, order.uri),
-                lambda why: self._report(messages.UploadDelayed(why=str(why))),
-            )
+            await until_stored(partial(upload_piece, piece, order.uri), partial(delayed, piece))
 
         wanted = order.checkpoint.attempt, order.checkpoint.step
         pieces = [held.piece for held in self._pieces if (held.attempt, held.piece.step) == wanted]

@@ -55,7 +55,9 @@ class LocalCluster:
         self._http = urllib.request.build_opener(urllib.request.ProxyHandler({}))
         self._nodes: dict[int, tuple[str, subprocess.Popen[bytes]]] = {}
         self._nodes_started = self._restarts = 0
-        self._last: Report | None = None
+        self._highest_step = 0
+        self._checkpoint_seen: int | None = None
+        self.keep_logs = False
 
     def __enter__(self) -> Self:
         # Not below TMPDIR, which can be too long for the path of a socket.
@@ -68,8 +70,10 @@ class LocalCluster:
     ) -> None:
         for process in [self._head, *(process for _, process in self._nodes.values())]:
             processes.kill(process)
-        for folder in self._folder, *map(self._snapshot_folder, self._nodes):
+        for folder in map(self._snapshot_folder, self._nodes):
             shutil.rmtree(folder, ignore_errors=True)
+        if not self.keep_logs:
+            shutil.rmtree(self._folder, ignore_errors=True)
 
     @property
     def log_folder(self) -> Path:
@@ -82,9 +86,9 @@ class LocalCluster:
             self._start_head()
         if not (report := self._ask(suspend)):
             return None
-        if self._last and report.step > self._last.step:
-            self._restarts = 0
-        self._last = report
+        if report.step > self._highest_step:
+            self._highest_step, self._restarts = report.step, 0
+        self._checkpoint_seen = report.checkpoint_step or self._checkpoint_seen
         if report.phase not in ENDED and report.reason == "WaitingForNodes":
             self._start_missing_nodes()
         return report
@@ -109,8 +113,7 @@ class LocalCluster:
         return _SHARED_MEMORY / f"{self._folder.name}-{place}"
 
     def _start_head(self) -> None:
-        seen = self._last.checkpoint_step if self._last else None
-        settings = self._head_settings.model_copy(update={"checkpoint_seen": seen})
+        settings = self._head_settings.model_copy(update={"checkpoint_seen": self._checkpoint_seen})
         self._head = self._spawn("head", launch.SUPERVISOR_MODULE, settings.to_environment())
 
     def _start_missing_nodes(self) -> None:

@@ -14,14 +14,14 @@ from outlast_api.launch import HeadSettings
 from outlast_api.quantities import parse_seconds
 from outlast_api.report import ClusterView, Phase, Report
 from outlast_api.validation import parse_job
-from outlast_core import storage
+from outlast_core.output.checks import is_complete
 from outlast_core.output.log import RunLog, SupersededError
 from outlast_core.output.writer import RunWriter
 from outlast_observability.metrics import Readings
 from outlast_runtime import messages, processes
 from outlast_runtime.channel import Channel
 from outlast_runtime.head_server import serving
-from outlast_runtime.preparation import prepare_output
+from outlast_runtime.preparation import prepare_output, unusable
 from outlast_runtime.progress import Progress
 from outlast_runtime.ray_launch import RayProcess, RaySettings, new_folder
 from outlast_runtime.retrying import until_stored
@@ -118,7 +118,7 @@ class Supervisor:
         if self._run:
             self._run.coordinator.stop()
         elif self._job and self._job.cancel():
-            self._state = ("Suspended", "Stopped", "stopped before training")
+            self._state = ("Suspended", "Stopped", "no step was taken")
 
     async def _run_job(self) -> None:
         try:
@@ -128,7 +128,7 @@ class Supervisor:
             if run_log.checkpoints:
                 newest = max(run_log.checkpoints)
                 self._progress.checkpoint_stored(newest.step, run_log.checkpoints[newest])
-            if run_log.finished:
+            if await until_stored(partial(is_complete, run_log), self._progress.store_delayed):
                 self._state = ("Succeeded", "Finished", "the output is already complete")
                 return
             claim = partial(RunWriter, run_log, spec.checkpoint.keep)
@@ -145,6 +145,8 @@ class Supervisor:
             ray_head.cancel()
 
     async def _prepare(self, spec: PretrainSpec) -> RunLog:
+        first_delay = 0.0
+
         def progress(message: str) -> None:
             if self._state[0] == "Suspended":
                 # Ends the thread that tokenises.
@@ -154,16 +156,11 @@ class Supervisor:
         def delayed(error: Exception) -> None:
             nonlocal first_delay
             first_delay = first_delay or time.monotonic()
-            may_pass = isinstance(error, storage.StoreUnavailableError) and not error.refused
-            in_output = str(error).startswith(spec.output)
             patient = time.monotonic() - first_delay < _NEW_STORE_PATIENCE_SECONDS
-            waits = may_pass and patient and not (in_output and storage.is_local(spec.output))
-            # A job that has trained must not fail for an outage that meets a new head.
-            if not (waits or self.settings.checkpoint_seen):
-                raise InputError(f"spec.{'output' if in_output else 'data'}: cannot use {error}")
+            if not (patient or self.settings.checkpoint_seen):
+                raise unusable(spec, error)
             progress(f"waiting for {error}")
 
-        first_delay = 0.0
         prepare = partial(prepare_output, spec, progress, self.settings.checkpoint_seen)
         return await until_stored(prepare, delayed)
 

@@ -177,7 +177,7 @@ class TrainingRun:
         await self._until_stored(
             partial(writer.commit, work.checkpoint, work.manifest, work.damaged)
         )
-        self.coordinator.saves.committed(work.checkpoint, writer.log.checkpoints)
+        self.coordinator.committed(work.checkpoint, writer.log.checkpoints)
         self._progress.checkpoint_stored(work.checkpoint.step, time.time())
 
     async def _until_stored(self, call: Callable[[], None]) -> None:
@@ -194,3 +194,6 @@ class TrainingRun:
             await asyncio.to_thread(self._writer.history.flush)
         except (storage.StoreUnavailableError, FileNotFoundError) as error:
             self._progress.store_delayed(error)
+            self.coordinator.saves.store_down = True
+        else:
+            self.coordinator.saves.store_down = False

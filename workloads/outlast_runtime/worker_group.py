@@ -11,6 +11,7 @@ from ray.train.v2._internal.callbacks.placement_group_callback import PlacementG
 from ray.train.v2.api.config import FailureConfig, RunConfig, ScalingConfig
 from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
 
+from outlast_core.machine import cores
 from outlast_core.planning.devices import Device, cpu_device, detected_gpu
 from outlast_runtime import processes
 from outlast_runtime.ray_launch import RaySettings
@@ -36,7 +37,7 @@ def fit(settings: RaySettings, label: dict[str, str]) -> None:
         scaling_config=ScalingConfig(
             num_workers=settings.workers, use_gpu=settings.use_gpu, label_selector=label
         ),
-        run_config=RunConfig(
+        run_config=RunConfig(  # type: ignore[arg-type]  # Ray's annotation names its old class
             name=settings.folder.name,
             storage_path=str(settings.folder / "runs"),
             failure_config=FailureConfig(max_failures=_WORKER_RESTARTS),
@@ -53,17 +54,12 @@ def keep_fork_server(config: dict[str, str]) -> None:
         agent_socket=node.agent_socket,
         device=_describe_gpu(gpu) if gpu else cpu_device(get_system_memory() // sharers),
         gpu_index=os.environ["CUDA_VISIBLE_DEVICES"].split(",").index(gpu) if gpu else None,
-        threads=max(1, _cores() // sharers),
+        # Ray counts a container's CPU limit, but not the cores that a process is pinned to.
+        threads=max(1, min(int(get_num_cpus()), cores()) // sharers),
     )
     environment = {WorkerSettings.VARIABLE: settings.model_dump_json()}
     status = processes.spawn("outlast_runtime.fork_server", environment).wait()
     raise RuntimeError(f"the fork server exited with status {status}")
-
-
-def _cores() -> int:
-    """Ray counts a container's CPU limit, but not the cores that this process is pinned to."""
-    allowed = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(2**20)
-    return min(int(get_num_cpus()), len(allowed))
 
 
 def _describe_gpu(gpu: str) -> Device:

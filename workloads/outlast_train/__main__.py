@@ -15,7 +15,8 @@ from outlast_api.jobfile import load_job
 from outlast_api.quantities import parse_seconds
 from outlast_core.attempt import Attempt
 from outlast_core.data.changes import check_unchanged
-from outlast_core.output.checks import check_same_job
+from outlast_core.machine import memory_bytes
+from outlast_core.output.checks import check_same_job, is_complete
 from outlast_core.output.log import RunLog
 from outlast_core.output.writer import RunWriter
 from outlast_core.planning.devices import cpu_device, detected_gpu
@@ -33,9 +34,17 @@ def run(spec: PretrainSpec) -> None:
     store = dist.PrefixStore(f"outlast-{os.environ['TORCHELASTIC_RESTART_COUNT']}", store)
     writer = None
     if rank == 0:
-        writer, opening = _open(spec, size, gpu)
-        store.set("opening", opening.model_dump_json())
-    opening = Opening.model_validate_json(store.get("opening"))
+        log = RunLog(spec.output)
+        check_same_job(log, spec)
+        if is_complete(log):
+            print(f"{spec.output} is already complete")
+            store.set("opening", "")
+        else:
+            writer, opening = _open(spec, log, size, gpu)
+            store.set("opening", opening.model_dump_json())
+    if not (announced := store.get("opening")):
+        return
+    opening = Opening.model_validate_json(announced)
     attempt = opening.attempt
     dist.init_process_group(
         "nccl" if gpu else "gloo", store=store, rank=rank, world_size=size, device_id=gpu
@@ -57,9 +66,9 @@ def run(spec: PretrainSpec) -> None:
     dist.destroy_process_group()
 
 
-def _open(spec: PretrainSpec, size: int, gpu: torch.device | None) -> tuple[RunWriter, Opening]:
-    log = RunLog(spec.output)
-    check_same_job(log, spec)
+def _open(
+    spec: PretrainSpec, log: RunLog, size: int, gpu: torch.device | None
+) -> tuple[RunWriter, Opening]:
     if not log.creation:
         raise InputError(f"{spec.output} is not prepared: run `outlast prepare` first")
     check_unchanged(log.job.data, spec.output)
@@ -82,7 +91,7 @@ def _plan(spec: PretrainSpec, log: RunLog, size: int, gpu: torch.device | None) 
         card = torch.cuda.get_device_properties(gpu)
         device = detected_gpu(card.name, card.total_memory)
     else:
-        device = cpu_device(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // workers)
+        device = cpu_device(memory_bytes() // workers)
     nodes = NodesSpec.model_construct(count=size // workers, workers_per_node=workers)
     as_launched = spec.model_copy(update={"nodes": nodes})
     batch_size = log.job.training.global_batch_size
@@ -97,6 +106,8 @@ def main() -> None:
     parser.add_argument("job_file", type=Path, metavar="JOB.yaml")
     parser.add_argument("--set", action="append", default=[], metavar="PATH=VALUE")
     arguments = parser.parse_args()
+    if not dist.is_torchelastic_launched():
+        parser.error("start this with torchrun, or use `outlast run`")
     try:
         run(load_job(arguments.job_file, arguments.set).spec)
     except OutlastError as error:

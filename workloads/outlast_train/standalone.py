@@ -1,9 +1,12 @@
 """Hosts the engine under torchrun: each rank uploads its own file, and rank 0 commits."""
 
 import math
+import sys
 import tempfile
 import time
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Callable
+from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import Self
 
@@ -13,9 +16,11 @@ from outlast_api.schema import Record
 from outlast_core.attempt import Attempt, SnapshotPiece, StepResult, Wishes
 from outlast_core.output.log import CheckpointId
 from outlast_core.output.writer import RunWriter, manifest_of, upload_piece
+from outlast_core.storage import StoreUnavailableError
 
 _FLUSH_SECONDS = 1.0
 _POLL_SECONDS = 0.05
+_RETRY_SECONDS = 5.0
 
 
 class Opening(Record):
@@ -49,7 +54,7 @@ class StandaloneHost:
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         self._closed = kind is not None
         with self._memory, self._background:
-            for work in self._work:
+            for work in () if self._closed else self._work:
                 work.result()
 
     def stop(self) -> None:
@@ -70,7 +75,7 @@ class StandaloneHost:
         self._writer.history.add(result, opening.number, opening.nodes, opening.attempt.layout)
         if time.monotonic() >= self._flush_due:
             self._flush_due = time.monotonic() + _FLUSH_SECONDS
-            self._work.append(self._background.submit(self._writer.history.flush))
+            self._work.append(self._background.submit(self._persist, self._writer.history.flush))
             print(f"step {result.step}, loss {result.loss:.4f}", flush=True)
 
     def snapshot_path(self, last: bool) -> Path:
@@ -79,10 +84,19 @@ class StandaloneHost:
     def snapshot_done(self, piece: SnapshotPiece) -> None:
         self._work.append(self._background.submit(self._save, piece, time.monotonic()))
 
+    def _persist(self, write: Callable[[], None]) -> None:
+        while not self._closed:
+            try:
+                return write()
+            except StoreUnavailableError as error:
+                print(f"{error}; trying again", file=sys.stderr)
+                time.sleep(_RETRY_SECONDS)
+        raise CancelledError
+
     def _save(self, piece: SnapshotPiece, taken_at: float) -> None:
         attempt = self._opening.attempt
         checkpoint = CheckpointId(self._opening.epoch, self._opening.number, piece.step)
-        upload_piece(piece, checkpoint.uri(attempt.output))
+        self._persist(partial(upload_piece, piece, checkpoint.uri(attempt.output)))
         self._store.set(f"piece-{piece.step}-{piece.rank}", piece.model_dump_json())
         if self._writer:
             keys = [f"piece-{piece.step}-{rank}" for rank in range(attempt.layout.world_size)]
@@ -92,6 +106,8 @@ class StandaloneHost:
                     return
                 time.sleep(_POLL_SECONDS)
             pieces = [SnapshotPiece.model_validate_json(self._store.get(key)) for key in keys]
-            self._writer.commit(checkpoint, manifest_of(pieces, attempt.layout))
+            self._persist(
+                partial(self._writer.commit, checkpoint, manifest_of(pieces, attempt.layout))
+            )
             self._save_due = taken_at + self._interval
         self.saved = checkpoint

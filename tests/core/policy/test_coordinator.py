@@ -86,7 +86,8 @@ def test_below_min_the_job_waits_and_says_what_for():
 
 
 def test_a_model_that_fits_on_no_count_fails_and_one_that_needs_more_nodes_waits():
-    assert started(fits_on=4).coordinator.state == ("Failed", "NothingFits", "needs 4 nodes")
+    phase, reason, message = started(fits_on=4).coordinator.state
+    assert (phase, reason, message.partition(".")[0]) == ("Failed", "NothingFits", "needs 4 nodes")
     world = World(fits_on=3)
     world.join(2)
     assert "too few for this model" in world.coordinator.message
@@ -100,6 +101,43 @@ def test_training_goes_on_while_the_store_is_down_but_does_not_succeed():
     assert world.coordinator.phase == "Running"
     world.store_up = True
     assert world.run_to_end() == "Succeeded"
+
+
+def test_a_node_that_joins_while_the_store_is_down_does_not_stop_training():
+    world = World(count=3, steps=300)
+    world.join(2)
+    world.run(50)
+    world.store_up = False
+    world.run(15)
+    world.join()
+    before = len(world.taken)
+    world.run(100)
+    assert len(world.taken) == before + 100
+    world.store_up = True
+    assert world.run_to_end() == "Succeeded"
+    assert sizes(world) == [2, 3]
+
+
+def test_losses_more_frequent_than_the_interval_still_let_the_job_save_and_finish():
+    world = started(count=1, steps=400, interval=100)
+    for number in range(1, 30):
+        world.run(40)
+        world.coordinator.node_lost(f"n{number}", "gone")
+        world.join()
+    assert world.run_to_end() == "Succeeded"
+
+
+def test_a_job_that_kills_every_node_fails_but_a_lost_rack_does_not():
+    world = started(count=40, steps=1000)
+    for number in range(1, 40):
+        world.coordinator.node_lost(f"n{number}", "gone")
+        world.settle()
+    assert world.coordinator.phase == "Recovering"
+    for number in range(40, 60):
+        world.silent.add(f"n{number}")
+        world.run(31)
+        world.join()
+    assert world.coordinator.state[:2] == ("Failed", "TrainingFailed")
 
 
 def test_an_error_at_one_step_fails_the_job_though_earlier_steps_are_repeated():

@@ -121,6 +121,6 @@ class World:
                     sums = [f"{checkpoint.attempt}-{checkpoint.step}"] * manifest.layout.world_size
                     assert [file.checksum for file in manifest.files] == sums
                     self.commits[checkpoint] = self.now
-                    self.coordinator.saves.committed(checkpoint, self.commits)
+                    self.coordinator.committed(checkpoint, self.commits)
                 case act.FinishRun():
                     self.coordinator.finished()

@@ -4,6 +4,8 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
 
+from pydantic import ValidationError
+
 from outlast_api.errors import InputError
 from outlast_core import storage
 from outlast_core.data.files import CONCURRENT_READS, blaming, content_digest, current_version
@@ -14,6 +16,10 @@ _FIX = "restore it, or train to a new output"
 
 def check_unchanged(data: PreparedData, output: str) -> None:
     """Raises InputError for a file that has changed or a shard that is gone."""
+    with blaming("spec.output"):
+        for name, digest in data.tokenizer_digests.items():
+            if content_digest(uri := storage.join(output, "tokenizer", name)) != digest:
+                raise changed(uri)
     with ThreadPoolExecutor(CONCURRENT_READS) as pool:
         for source in data.sources + data.validation:
             with blaming(f"{source.field}.uri"):
@@ -54,7 +60,11 @@ def vanished(uri: str) -> InputError:
 
 
 def _check_text(part_uri: str) -> None:
-    for uri, recorded in Part.model_validate_json(storage.read(part_uri)).files.items():
+    try:
+        part = Part.model_validate_json(storage.read(part_uri))
+    except ValidationError:
+        raise changed(part_uri) from None
+    for uri, recorded in part.files.items():
         # Training needs only the tokens, so the text may be deleted.
         with suppress(FileNotFoundError):
             check_version(uri, recorded, current_version(uri))

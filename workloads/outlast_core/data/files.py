@@ -17,7 +17,6 @@ CONCURRENT_READS = 16
 
 # Each fsspec backend has its own name for what changes with a file. The best come first.
 _STAMP_KEYS = ("ETag", "etag", "blob_id", "mtime", "LastModified", "last_modified", "Last-Modified")
-_REFUSALS = ("PermissionError", "NoCredentialsError", "PartialCredentialsError")
 
 
 def version_from_stat(stat: os.stat_result) -> Version:
@@ -83,13 +82,6 @@ def first_reading(field: str) -> Iterator[None]:
         try:
             yield
         except storage.StoreUnavailableError as error:
-            if type(error.__cause__).__name__ not in _REFUSALS:
+            if not error.refused:
                 raise
             raise InputError(f"no access to {error}; check permissions and credentials") from None
-
-
-def check_protocol(uri: str) -> None:
-    try:
-        storage.locate(uri)
-    except (ValueError, ImportError) as error:
-        raise InputError(f"cannot open {uri}: {error}") from None

@@ -11,7 +11,6 @@ from typing import Any
 from outlast_api.errors import InputError
 from outlast_core import storage
 from outlast_core.data.files import (
-    check_protocol,
     current_version,
     version_from_info,
     version_from_stat,
@@ -40,7 +39,6 @@ class Listing:
 
 
 def list_source(uri: str, output: str) -> Listing:
-    check_protocol(uri)
     with storage.reaching(uri):
         kind = _kind(uri)
         if kind == "file":

@@ -78,6 +78,8 @@ class PreparedData(Record):
     sequence_length: int
     mask_between_documents: bool = False
     tokenizer: TokenizerInfo | None = None
+    tokenizer_digests: dict[str, str] = {}
+    """A hash of each file in `OUTPUT/tokenizer/`, by its name."""
     sources: list[PreparedSource] = []
     validation: list[PreparedSource] = []
 

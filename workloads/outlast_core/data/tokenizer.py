@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from outlast_api.errors import InputError
 from outlast_api.model_spec import BYTE_TOKENIZER, ModelSpec
 from outlast_core import storage
-from outlast_core.data.files import check_protocol, current_version, first_reading
+from outlast_core.data.files import current_version, first_reading
 from outlast_core.data.prepared import TokenizerInfo
 
 if TYPE_CHECKING:
@@ -104,7 +104,6 @@ def _file_uri(model: ModelSpec) -> str | None:
     if uri is None or uri == BYTE_TOKENIZER:
         return None
     with first_reading("spec.model.tokenizer"), storage.reaching(uri):
-        check_protocol(uri)
         fs, path = storage.locate(uri)
         is_file = uri.endswith(".json") or fs.isfile(path)
     return uri if is_file else storage.join(uri, "tokenizer.json")

@@ -1,5 +1,6 @@
 """What must hold of an output before a job writes to it."""
 
+import os
 import uuid
 
 from outlast_api.errors import InputError
@@ -33,8 +34,16 @@ def check_same_job(log: RunLog, spec: PretrainSpec, checkpoint_seen: int | None 
         )
 
 
+def is_complete(log: RunLog) -> bool:
+    """A finished job whose model was deleted is not: it exports that again."""
+    return log.finished and "config.json" in storage.names(storage.join(log.output, "model"))
+
+
 def check_writable(output: str) -> None:
     """Also checks that the store refuses a second create, on which the log's safety rests."""
+    for name in _RESULT_FOLDERS if storage.is_local(output) else ():
+        if os.path.isfile(path := storage.join(output, name)):
+            raise InputError(f"spec.output: {path} is a file, and the job needs a folder there")
     probe = storage.join(output, f".probe-{uuid.uuid4().hex}")
     try:
         storage.create(probe, b"first")

@@ -129,7 +129,7 @@ class RunLog:
             case Creation():
                 self.creation, self.created_at = entry.event, entry.time
             case Claim(epoch=epoch):
-                self.epoch = epoch
+                self.epoch, self.finished = epoch, False
             case Commit(checkpoint=checkpoint, retired=retired):
                 self.checkpoints[checkpoint] = entry.time
                 for old in retired:

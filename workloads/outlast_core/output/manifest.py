@@ -2,11 +2,12 @@
 
 from typing import Literal
 
+from outlast_api.errors import OutlastError
 from outlast_api.schema import Record
 from outlast_core.planning.layout import Layout
 
 
-class CheckpointDamagedError(Exception):
+class CheckpointDamagedError(OutlastError):
     """A checkpoint's file is missing, short or altered, so an earlier checkpoint must serve."""
 
 

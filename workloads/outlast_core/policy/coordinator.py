@@ -26,8 +26,6 @@ _STORE_RETRY_SECONDS = 5.0
 @dataclass
 class Running:
     launch: act.Launch
-    saved_at: float
-    """When the state that this attempt last saved or loaded was current."""
     stepped_at: float | None = None
     step_seconds: float = 0.0
     save_asked: bool = False
@@ -61,7 +59,7 @@ class Coordinator:
         self._budget = FailureBudget()
         self._actions: list[act.Action] = []
         self._stopping = self._finishing = False
-        self._not_before = 0.0
+        self._now = self._not_before = 0.0
 
     @property
     def state(self) -> tuple[Phase, str, str]:
@@ -91,6 +89,10 @@ class Coordinator:
         self.roster.nodes[name].device = None
         if self.running and name in self.running.launch.nodes:
             self._recover("NodeLost", f"lost {name}: {why}")
+            if self._budget.exhausted_by_node_loss(self._now):
+                self.fail(
+                    "TrainingFailed", f"nodes keep dying at the same steps; last, {name}: {why}"
+                )
 
     def time_passed(self, seconds: float) -> None:
         for name in self.roster.fall_silent(seconds):
@@ -117,10 +119,10 @@ class Coordinator:
         if len(pieces) < launch.layout.world_size:
             return
         running.pieces = [other for other in running.pieces if other.step > piece.step]
-        running.save_asked, running.saved_at = False, now
+        running.save_asked = False
         checkpoint = CheckpointId(self._epoch, attempt, piece.step)
         manifest = manifest_of(pieces, launch.layout)
-        self._actions.append(self.saves.begin(checkpoint, manifest, launch.nodes))
+        self._actions.append(self.saves.begin(checkpoint, manifest, launch.nodes, now))
         if piece.last:
             self._end_attempt()
             self._set("Running", "Saving", f"storing step {piece.step}")
@@ -128,6 +130,10 @@ class Coordinator:
     def uploaded(self, name: str, checkpoint: CheckpointId) -> None:
         if commit := self.saves.uploaded(checkpoint, name):
             self._actions.append(commit)
+
+    def committed(self, checkpoint: CheckpointId, stored: Iterable[CheckpointId]) -> None:
+        self.saves.committed(checkpoint, stored)
+        self._budget.note_checkpoint()
 
     def rank_exported(self, attempt: int, rank: int) -> None:
         if running := self.current(attempt):
@@ -157,6 +163,7 @@ class Coordinator:
         self._set("Failed", reason, message)
 
     def decide(self, now: float) -> list[act.Action]:
+        self._now = now
         if self.running:
             self._steer(self.running, now)
         if not (self.running or self.saves.busy or self._finishing or self.phase in ENDED):
@@ -193,7 +200,9 @@ class Coordinator:
         if leaving := [name for name in nodes if self.roster.nodes[name].leaving]:
             return "Shrinking", f"saving before {', '.join(leaving)} leaves"
         more = running.launch.task == "train" and len(self.roster.usable()) > len(nodes)
-        if more and self.roster.gathered(now, expect_all=False):
+        # Growing goes through the store, so training would stand still until that is back.
+        store_is_ready = not (self.saves.busy or self.saves.store_down)
+        if more and store_is_ready and self.roster.gathered(now, expect_all=False):
             plan = self._plan_for(len(self.roster.usable()))
             if isinstance(plan, Plan) and plan.nodes > len(nodes):
                 return "Growing", f"going from {len(nodes)} to {plan.nodes} nodes"
@@ -203,8 +212,7 @@ class Coordinator:
         if running.stepped_at is None or running.save_asked or running.stop_asked:
             return False
         # A wish waits up to a step to be seen, and the snapshot takes up to one more.
-        due = now - running.saved_at + 2 * running.step_seconds >= self._interval
-        return due and not self.saves.busy
+        return self.saves.is_due(now + 2 * running.step_seconds, self._interval)
 
     def _ask_to_save(self, running: Running, stop: bool) -> None:
         self._actions.append(act.AskToSave(self.attempt, running.launch.nodes[0], stop))
@@ -213,7 +221,9 @@ class Coordinator:
         newest = self.saves.newest
         step = newest.step if newest else 0
         if self._stopping:
-            self._set("Suspended", "Stopped", f"stopped at step {step}")
+            self._set(
+                "Suspended", "Stopped", f"step {step} is saved" if step else "no step is saved"
+            )
             return
         if now < self._not_before:
             return
@@ -223,7 +233,9 @@ class Coordinator:
             return
         self.attempt += 1
         launch = act.Launch(self.attempt, task, tuple(usable[: plan.nodes]), plan.layout, newest)
-        self.running = Running(launch, saved_at=now)
+        self.running = Running(launch)
+        if self.saves.taken_at is None:
+            self.saves.taken_at = now
         self._actions.append(launch)
         if task == "export":
             self._set("Running", "Exporting", "writing the model")
@@ -242,7 +254,7 @@ class Coordinator:
             return plan
         if isinstance(plan, NothingFitsError):
             if isinstance(refusal := self._plan_for(roster.count), NothingFitsError):
-                self.fail("NothingFits", str(refusal))
+                self.fail("NothingFits", f"{refusal}. Another model would need a new output.")
                 return None
             waiting += ", too few for this model and layout"
         elif plan is None:

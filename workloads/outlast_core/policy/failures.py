@@ -11,8 +11,15 @@ collective, a killed process, or an exception of the job's own."""
 _TRIES: dict[Cause, int] = {"input": 1, "error": 3, "crash": 10, "link": 10}
 
 
+# Node losses are free, unless the job itself brings its nodes down, as by filling their memory.
+_NODE_LOSSES = 20
+# Nodes that go together, as a rack does, are one loss.
+_SAME_LOSS_SECONDS = 30.0
+
+
 class FailureBudget:
     def __init__(self) -> None:
+        self._losses: list[float] = []
         self._highest_step = 0
         self._failures: Counter[Cause] = Counter()
 
@@ -20,6 +27,15 @@ class FailureBudget:
         if step > self._highest_step:
             self._highest_step = step
             self._failures.clear()
+            self._losses.clear()
+
+    def note_checkpoint(self) -> None:
+        self._losses.clear()
+
+    def exhausted_by_node_loss(self, now: float) -> bool:
+        if not self._losses or now - self._losses[-1] >= _SAME_LOSS_SECONDS:
+            self._losses.append(now)
+        return len(self._losses) >= _NODE_LOSSES
 
     def exhausted_by(self, cause: Cause) -> bool:
         self._failures[cause] += 1

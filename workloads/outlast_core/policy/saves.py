@@ -13,11 +13,15 @@ class _Uploading:
     checkpoint: CheckpointId
     manifest: Manifest
     owing: set[str]
+    taken_at: float
 
 
 class Saves:
     def __init__(self, stored: Iterable[CheckpointId]) -> None:
         self.stored = sorted(stored)
+        self.store_down = False
+        self.taken_at: float | None = None
+        """When the state in the newest checkpoint was current."""
         self._damaged: set[CheckpointId] = set()
         self._uploading: _Uploading | None = None
         self._committing: set[CheckpointId] = set()
@@ -31,12 +35,18 @@ class Saves:
     def busy(self) -> bool:
         return bool(self._uploading or self._committing)
 
+    def is_due(self, at: float, interval: float) -> bool:
+        """The clock runs on through failures, or frequent ones would starve the job of saves."""
+        return not self.busy and self.taken_at is not None and at - self.taken_at >= interval
+
     def needs(self, node: str) -> bool:
         return self._uploading is not None and node in self._uploading.owing
 
-    def begin(self, checkpoint: CheckpointId, manifest: Manifest, nodes: tuple[str, ...]) -> Upload:
+    def begin(
+        self, checkpoint: CheckpointId, manifest: Manifest, nodes: tuple[str, ...], now: float
+    ) -> Upload:
         """An upload that is still under way gives way to this one."""
-        self._uploading = _Uploading(checkpoint, manifest, set(nodes))
+        self._uploading = _Uploading(checkpoint, manifest, set(nodes), now)
         return Upload(checkpoint, nodes)
 
     def uploaded(self, checkpoint: CheckpointId, node: str) -> CommitCheckpoint | None:
@@ -48,6 +58,7 @@ class Saves:
             return None
         self._uploading = None
         self._committing.add(checkpoint)
+        self.taken_at = save.taken_at
         return CommitCheckpoint(checkpoint, save.manifest, frozenset(self._damaged))
 
     def committed(self, checkpoint: CheckpointId, stored: Iterable[CheckpointId]) -> None:

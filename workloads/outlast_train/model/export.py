@@ -39,7 +39,7 @@ def export_model(
         return
     if job.data.tokenizer:
         tokenizer = storage.join(output, "tokenizer")
-        for name in storage.names(tokenizer):
+        for name in {"tokenizer.json", *storage.names(tokenizer)}:
             storage.write(storage.join(folder, name), storage.read(storage.join(tokenizer, name)))
     for name, content in _descriptions(job, shards, dtype).items():
         storage.write(storage.join(folder, name), json.dumps(content, indent=2).encode() + b"\n")
