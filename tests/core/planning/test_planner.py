@@ -234,7 +234,11 @@ def published(shared):
 @pytest.mark.parametrize("name", ["8.86b-8", "8.86b-32", "80b-32", "80b-64"])
 def test_memory_is_near_that_of_an_engine_with_fp32_gradients(published, name):
     row, work, layout = published(f"nanotron-{name}")
-    assert peak_bytes(work, layout) / GIB == pytest.approx(float(row["peak_memory"]), rel=0.15)
+    # nanotron also keeps the gate's activation, which Outlast computes again.
+    tokens = layout.pp * layout.micro_batch_size * work.sequence_length
+    activation = 2 * tokens * layout.stage_layers[0] * work.model.ffn_size / layout.tp
+    expected = pytest.approx(float(row["peak_memory"]), rel=0.15)
+    assert (peak_bytes(work, layout) + activation) / GIB == expected
 
 
 @pytest.mark.parametrize(

@@ -32,15 +32,15 @@ def kept_bytes(work: Workload, tp: int, recompute: Recompute) -> float:
     width, keys_and_values = model.hidden_size, 2 * model.kv_heads * model.head_size
     if recompute == "full":
         return work.value_bytes * width / tp
-    # Both norms' inputs, queries, attention's output, keys and values; and both norms' outputs,
-    # which TP gathers whole.
-    values = (4 * width + keys_and_values) / tp + 2 * width
+    # Both norms' inputs, queries, attention's output, keys and values; gate and up.
+    values = (4 * width + keys_and_values + 2 * model.ffn_size) / tp
     if recompute == "none":
-        # Gate, up, the gate's activation and their product.
-        values += 4 * model.ffn_size / tp
-    # A CPU has no fused norm, and keeps two fp32 tensors in place of each one's input.
-    unfused = 2 * width * (8 - work.value_bytes) / tp if work.device.is_cpu else 0
-    return work.value_bytes * values + unfused
+        # SwiGLU's output, and both norms' outputs, which TP gathers whole.
+        values += model.ffn_size / tp + 2 * width
+    if work.device.is_cpu and work.precision == "bf16":
+        # Attention may run in fp32 there, on copies.
+        values += 2 * (2 * width + keys_and_values) / tp
+    return work.value_bytes * values
 
 
 def _state_bytes(work: Workload, layout: Layout, stage: int) -> float:

@@ -23,7 +23,7 @@ _OPTIMIZER_BYTES = 28
 def micro_batches(work: Workload, layout: Layout) -> int:
     """Those of the busiest replica, for which the others wait."""
     rows = math.ceil(work.global_batch_size / layout.dp)
-    return max(math.ceil(rows / layout.micro_batch_size), layout.pp)
+    return math.ceil(rows / layout.micro_batch_size)
 
 
 def step_seconds(work: Workload, layout: Layout) -> float:
@@ -71,9 +71,8 @@ def _layer_seconds(work: Workload, layout: Layout, tokens: int, flops: float) ->
         collectives = 8 * _transfer_seconds(sent, link)
     seconds = products + cheap + collectives
     if layout.recompute == "selective":
-        # The gate and up products. The backward pass needs only the input of the third.
-        again = 4 * work.model.hidden_size * work.model.ffn_size
-        return seconds + products * again / work.layer_flops + cheap / 6
+        # The norms with their gathers, and SwiGLU.
+        return seconds + cheap / 6 + collectives / 4
     if layout.recompute == "full":
         return seconds + (products + cheap) / 3 + collectives / 2
     return seconds
