@@ -40,6 +40,7 @@ RUN pip install --no-cache-dir --compile --no-deps /opt/outlast/*.whl \
     && echo outlast:x:1000:1000::/tmp:/bin/sh >>/etc/passwd
 # Some clusters mount the driver in /usr/local/nvidia.
 ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility \
+    PATH=$PATH:/usr/local/nvidia/bin \
     LD_LIBRARY_PATH=${LD_LIBRARY_PATH:+$LD_LIBRARY_PATH:}/usr/local/nvidia/lib64
 USER 1000:1000
 CMD ["outlast", "--help"]

@@ -36,3 +36,13 @@ spec:
     maxInterval: 5m
     keep: 3
   output: s3://runs/deepseek-7b
+  pods:
+    # credentialsSecret: s3 # or serviceAccountName, for workload identity
+    worker:
+      spec:
+        containers:
+          - name: outlast
+            resources:
+              requests: {cpu: "64", memory: 256Gi} # snapshots count as the pod's memory
+              # Without the cluster's RDMA resource, NCCL falls back to TCP. On EKS, for example:
+              # limits: {vpc.amazonaws.com/efa: 32}

@@ -84,10 +84,10 @@ class JobLoop:
         job = self._job
         if job is None:
             return False
-        pods = [Pod.of(pod, self._context.lost_nodes) for pod in self._pods]
+        now = datetime.now(UTC).replace(microsecond=0)
+        pods = [Pod.of(pod, self._context.lost_nodes, now) for pod in self._pods]
         ended = stored_status(job).phase in FINAL_PHASES
         report, silence = (None, None) if ended else await self._ask_supervisor(job, pods)
-        now = datetime.now(UTC).replace(microsecond=0)
         seen = Observation(self.identity, job, pods, now, report, silence, self._refusal)
         await self._apply(job, reconcile(seen, self._context.settings))
         return not ended or bool(pods)

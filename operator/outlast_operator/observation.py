@@ -2,7 +2,7 @@
 
 from collections.abc import Set
 from dataclasses import dataclass
-from datetime import datetime
+from datetime import datetime, timedelta
 from enum import Enum, auto
 from typing import NamedTuple, Self
 
@@ -11,6 +11,8 @@ from outlast_api.report import Report
 from outlast_operator.identity import REVISION_LABEL, ROLE_LABEL, Identity, Json
 
 MAX_LOG_TAIL = 600
+# How long after its grace period a pod may take to go. A hung GPU driver can hold it for ever.
+_KILL_TIME = timedelta(minutes=2)
 
 # A container's reasons for waiting that time alone is unlikely to mend.
 _PULL_ERRORS = {"ErrImagePull", "ImagePullBackOff", "ErrImageNeverPull", "InvalidImageName"}
@@ -34,7 +36,7 @@ class State(Enum):
     GONE = auto()
     """Has stopped as it was asked to."""
     STRANDED = auto()
-    """On a node that does not answer. Its phase stays Running for ever."""
+    """On a node that does not answer, or cannot kill it. Its phase stays Running for ever."""
     DISRUPTED = auto()
     """Ended by the cluster, through no fault of the job."""
     CRASHED = auto()
@@ -69,9 +71,9 @@ class Pod:
         return self.state is State.STRANDED
 
     @classmethod
-    def of(cls, pod: Json, lost_nodes: Set[str]) -> Self:
+    def of(cls, pod: Json, lost_nodes: Set[str], now: datetime) -> Self:
         meta, status = pod["metadata"], pod.get("status", {})
-        state, cause = _state(pod, lost_nodes)
+        state, cause = _state(pod, lost_nodes, now)
         running = "running" in _main_state(status) and state not in DEAD
         return cls(
             name=meta["name"],
@@ -91,14 +93,16 @@ def _main_state(status: Json) -> Json:
     return next((each["state"] for each in containers if each["name"] == CONTAINER), {})
 
 
-def _state(pod: Json, lost_nodes: Set[str]) -> tuple[State, Cause]:
+def _state(pod: Json, lost_nodes: Set[str], now: datetime) -> tuple[State, Cause]:
     status, node = pod.get("status", {}), pod["spec"].get("nodeName")
     conditions = {each["type"]: each for each in status.get("conditions", [])}
     # A sidecar keeps the phase at Running after the main container has exited.
     ended = status.get("phase") in ("Succeeded", "Failed") or "terminated" in _main_state(status)
     if node in lost_nodes:
         return State.STRANDED, Cause("NodeLost", f"was on {node}, which does not answer")
-    if "deletionTimestamp" in pod["metadata"]:
+    if deadline := pod["metadata"].get("deletionTimestamp"):
+        if now > datetime.fromisoformat(deadline) + _KILL_TIME:
+            return State.STRANDED, Cause("PodStuck", f"outlived its grace period on {node}")
         return State.GONE if ended else State.LEAVING, Cause("PodStopping", "is stopping")
     if ended:
         return _ending(status, conditions.get("DisruptionTarget", {}))

@@ -81,6 +81,16 @@ def test_a_new_head_waits_for_the_old_one_to_save_and_learns_its_checkpoint(worl
     assert (status.phase, status.step, status.checkpoint_step) == ("Recovering", 12, 12)
 
 
+def test_a_head_that_cannot_be_killed_does_not_block_the_next_for_ever(world):
+    (old,) = world.named("head")
+    world.evict(old)
+    world.wait(60)
+    assert world.settle().named("head") == [old]
+    world.wait(3600)
+    (new,) = world.settle().named("head")
+    assert new != old
+
+
 def test_a_head_that_does_not_answer_is_named_but_left_alone(world):
     world.report, world.silence = None, "no answer"
     assert world.decide().delete == []

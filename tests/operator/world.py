@@ -49,7 +49,7 @@ class World:
         ]
 
     def observed_pods(self):
-        return [Pod.of(pod, self.lost_nodes) for pod in self.pods.values()]
+        return [Pod.of(pod, self.lost_nodes, self.now) for pod in self.pods.values()]
 
     def decide(self):
         pods = self.observed_pods()
