@@ -75,7 +75,7 @@ def main() -> None:
     link = socket.socket(socket.AF_UNIX)
     link.connect(str(settings.agent_socket))
     agent = Connection(link.detach())
-    agent.send_bytes(encode(Ready(device=settings.device)))
+    agent.send_bytes(encode(Ready(device=settings.device, gpu_index=settings.gpu_index or 0)))
     with contextlib.suppress(EOFError, ConnectionError):
         serve(settings, agent)
     # The child goes too: this process leads a session of its own.

@@ -76,6 +76,7 @@ class Ready(Record):
 
     type: Literal["ready"] = "ready"
     device: Device
+    gpu_index: int = 0
 
 
 class Unready(Record):

@@ -55,7 +55,8 @@ class NodeWorkers:
         snapshots = Path(self._node.snapshot_folder)
         # A folder for each attempt, so that pieces of two can never mix.
         folder = snapshots / f"epoch-{self.welcome.epoch}-attempt-{start.number}"
-        sweep(snapshots)
+        # Freeing tens of gigabytes takes seconds, which would stop the heartbeats.
+        asyncio.get_running_loop().run_in_executor(None, _remove, _attempt_folders(snapshots))
         snapshots.mkdir(mode=0o700, parents=True, exist_ok=True)
         folder.mkdir()
         ranks = range(start.first_rank, start.attempt.layout.world_size)
@@ -78,7 +79,9 @@ class NodeWorkers:
                 (length,) = _LENGTH.unpack(await reader.readexactly(_LENGTH.size))
                 message = messages.decode(await reader.readexactly(length))
                 if isinstance(message, messages.Ready):
-                    self._workers[worker] = message
+                    # Ranks take the GPUs in order, so that each node's are wired alike.
+                    known = (self._workers | {worker: message}).items()
+                    self._workers = dict(sorted(known, key=lambda item: item[1].gpu_index))
                     self.report_if_ready()
                 else:
                     self._report(message)
@@ -90,10 +93,18 @@ class NodeWorkers:
 
 
 def sweep(snapshots: Path) -> None:
-    for folder in snapshots.glob("epoch-*-attempt-*"):
-        shutil.rmtree(folder, ignore_errors=True)
+    _remove(_attempt_folders(snapshots))
     with contextlib.suppress(OSError):
         snapshots.rmdir()
+
+
+def _attempt_folders(snapshots: Path) -> list[Path]:
+    return list(snapshots.glob("epoch-*-attempt-*"))
+
+
+def _remove(folders: list[Path]) -> None:
+    for folder in folders:
+        shutil.rmtree(folder, ignore_errors=True)
 
 
 def _send(worker: asyncio.StreamWriter, message: messages.Message) -> None:

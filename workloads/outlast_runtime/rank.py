@@ -6,7 +6,6 @@ import queue
 import socket
 import threading
 import traceback
-from datetime import timedelta
 from multiprocessing.connection import Connection
 from pathlib import Path
 
@@ -22,10 +21,7 @@ from outlast_runtime import messages
 from outlast_runtime.worker_settings import WorkerSettings
 from outlast_train.engine.loop import train
 from outlast_train.model.export import export_model
-
-# Lost nodes are found by heartbeat. This ends only a hang among live ones, and must outlast the
-# slowest rank's load of a checkpoint.
-_COLLECTIVE_TIMEOUT = timedelta(minutes=30)
+from outlast_train.parallel.groups import COLLECTIVE_TIMEOUT
 
 
 class RankHost:
@@ -116,7 +112,7 @@ def _form_group(order: messages.Fork, settings: WorkerSettings, host: RankHost) 
         store=store,
         rank=order.rank,
         world_size=size,
-        timeout=_COLLECTIVE_TIMEOUT,
+        timeout=COLLECTIVE_TIMEOUT,
         device_id=gpu,
     )
     return gpu or torch.device("cpu")

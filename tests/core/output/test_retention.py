@@ -24,6 +24,11 @@ def test_a_long_run_always_has_one_about_an_hour_old_and_one_about_a_day_old():
             assert now < 2 * period or any(period <= age <= 2 * period + 300 for age in ages)
 
 
+def test_equal_commit_times_do_not_decide():
+    stored = {CheckpointId(1, 1, step): 0 for step in (100, 9, 10)}
+    assert retained(stored, 1, ()) == {CheckpointId(1, 1, 100)}
+
+
 @given(
     st.lists(st.integers(0, 2 * DAY), min_size=1), st.integers(1, 4), st.sets(st.integers(1, 30))
 )

@@ -114,6 +114,14 @@ def test_an_emptied_output_is_refused_once_a_checkpoint_was_reported(store):
         check_same_job(RunLog(store), spec_of(store), checkpoint_seen=40)
 
 
+def test_a_listing_that_fails_is_not_taken_for_an_empty_output(s3, monkeypatch):
+    save(claim(f"{s3}/out"), 10)
+    monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "expired-password")
+    type(storage.locate(s3)[0]).clear_instance_cache()
+    with pytest.raises(storage.StoreUnavailableError):
+        RunLog(f"{s3}/out")
+
+
 def test_the_probe_leaves_nothing(store):
     check_writable(store)
     assert storage.names(store) == []

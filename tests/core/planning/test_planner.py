@@ -61,7 +61,7 @@ def test_cpus_all_work_as_replicas_with_little_padding(nodes, workers, spare_row
 def test_cpus_share_the_model_when_the_batch_or_the_memory_is_too_small():
     assert str(plan(spec_with(), 3, CPU, batch_size=2).layout) == "DP 1, TP 1, PP 3"
     medium = spec_with("model.preset=medium", "data.sequenceLength=128")
-    layout = plan(medium, 4, cpu_device(GIB), batch_size=64).layout
+    layout = plan(medium, 4, cpu_device(3 * GIB // 2), batch_size=64).layout
     assert (layout.world_size, layout.dp < 4) == (4, True)
 
 
@@ -163,7 +163,11 @@ def test_no_split_has_a_faster_slowest_stage(layers, pp, vocabulary):
 
 def test_a_mask_between_documents_costs_memory_where_it_is_dense():
     def cost(device):
-        masks = (spec_with(f"data.maskBetweenDocuments={masked}") for masked in (False, True))
+        # With as many key heads as query heads, which a masked kernel would otherwise repeat.
+        masks = (
+            spec_with("model.preset=small", f"data.maskBetweenDocuments={on}")
+            for on in (False, True)
+        )
         without, masked = (plan(spec, 1, device, batch_size=1).memory_bytes for spec in masks)
         return masked - without
 

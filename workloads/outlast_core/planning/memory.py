@@ -9,7 +9,8 @@ USABLE_SHARE = 0.9
 
 _GPU_RUNTIME_BYTES = 2 * 2**30
 _CPU_RUNTIME_BYTES = 2**28
-_HEAD_CHUNK_LOGITS = 2**25
+_HEAD_CHUNK_TOKENS = 1024
+_HEAD_CHUNK_BYTES = 2**28
 
 
 def peak_bytes(work: Workload, layout: Layout) -> int:
@@ -30,6 +31,8 @@ def kept_bytes(work: Workload, tp: int, recompute: Recompute) -> float:
     """What one layer keeps of one token for the backward pass, on one worker."""
     model = work.model
     width, keys_and_values = model.hidden_size, 2 * model.kv_heads * model.head_size
+    if work.repeats_keys_and_values:
+        keys_and_values = 2 * width
     if recompute == "full":
         return work.value_bytes * width / tp
     # Both norms' inputs, queries, attention's output, keys and values; gate and up.
@@ -46,6 +49,9 @@ def kept_bytes(work: Workload, tp: int, recompute: Recompute) -> float:
 def _state_bytes(work: Workload, layout: Layout, stage: int) -> float:
     # Whole parameters and fp32 gradients; master weights and two moments, sharded.
     per_parameter = work.value_bytes + 4 + 12 / layout.dp
+    if work.device.is_cpu:
+        # Two snapshots share the memory that it trains in.
+        per_parameter += 2 * 12 / layout.dp
     held = per_parameter * work.stage_parameters(layout.stage_layers, stage)
     if stage == 0:
         # The embedding computes in fp32.
@@ -64,6 +70,7 @@ def _activation_bytes(work: Workload, layout: Layout, stage: int) -> float:
     # The layer that is in its backward pass: its gradients, or what it has recomputed.
     total = tokens * (kept + kept_bytes(work, layout.tp, "none"))
     if stage == layout.pp - 1:
-        logits = min(tokens * work.model.vocab_size / layout.tp, _HEAD_CHUNK_LOGITS)
+        logits = min(tokens, _HEAD_CHUNK_TOKENS) * work.model.vocab_size / layout.tp
+        logits = min(logits, _HEAD_CHUNK_BYTES / work.value_bytes)
         total += logits * (work.value_bytes + 4)
     return total

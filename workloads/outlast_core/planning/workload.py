@@ -19,6 +19,12 @@ class Workload:
     mask_between_documents: bool = False
 
     @cached_property
+    def repeats_keys_and_values(self) -> bool:
+        """Whether attention runs on a CUDA kernel that takes no grouped heads."""
+        flash = self.precision == "bf16" and self.model.head_size <= 128
+        return not self.device.is_cpu and (self.mask_between_documents or not flash)
+
+    @cached_property
     def has_dense_mask(self) -> bool:
         """Only the GPU's bf16 attention kernel keeps documents apart without one."""
         return self.mask_between_documents and (self.device.is_cpu or self.precision == "fp32")

@@ -33,7 +33,11 @@ class Context:
         self.score_dtype = torch.float32 if tokens.is_cpu and not self.banded else dtype
         self.bounds: Tensor | None = None
         self.mask: Tensor | None = None
-        if documents and _has_flash_kernel(device, dtype, size):
+        flash = _has_flash_kernel(device, dtype, size)
+        # Of CUDA's fused kernels, only flash over whole rows takes grouped heads. For the others
+        # torch would fall back to a kernel that keeps every score.
+        self.takes_grouped_heads = tokens.is_cpu or (flash and not documents)
+        if documents and flash:
             self.bounds = documents.bounds
         elif documents or self.banded:
             unseen = (places[:, None] < places)[None, None]
@@ -64,10 +68,10 @@ def _has_flash_kernel(device: torch.device, dtype: torch.dtype, head_size: int) 
 
 def _attend(query: Tensor, key: Tensor, value: Tensor, context: Context) -> Tensor:
     """All of the shape (rows, length, heads, head size)."""
-    if context.bounds is not None:
-        # torch 2.11's kernel for documents of varying length takes no grouped heads.
-        group = query.shape[2] // key.shape[2]
+    group = query.shape[2] // key.shape[2]
+    if group > 1 and not context.takes_grouped_heads:
         key, value = (heads.repeat_interleave(group, dim=2) for heads in (key, value))
+    if context.bounds is not None:
         query, key, value = (heads.flatten(0, 1) for heads in (query, key, value))
         bounds, longest = context.bounds, context.length
         mixed = varlen_attn(
@@ -80,7 +84,12 @@ def _attend(query: Tensor, key: Tensor, value: Tensor, context: Context) -> Tens
     dtype = query.dtype
     query, key, value = (heads.to(context.score_dtype) for heads in (query, key, value))
     attended = functional.scaled_dot_product_attention(
-        query, key, value, attn_mask=context.mask, is_causal=context.mask is None, enable_gqa=True
+        query,
+        key,
+        value,
+        attn_mask=context.mask,
+        is_causal=context.mask is None,
+        enable_gqa=key.shape[1] < query.shape[1],
     )
     return attended.to(dtype).transpose(1, 2)
 

@@ -1,12 +1,17 @@
 """A rank's process groups."""
 
 from dataclasses import dataclass
+from datetime import timedelta
 
 import torch
 import torch.distributed as dist
 
 from outlast_core.planning.layout import Layout
 from outlast_train.parallel.pieces import Place
+
+# Lost nodes are found by heartbeat. This ends only a hang among live ones, and must outlast the
+# slowest rank's load of a checkpoint.
+COLLECTIVE_TIMEOUT = timedelta(minutes=30)
 
 
 @dataclass(frozen=True)
@@ -29,7 +34,7 @@ def form_groups(layout: Layout, device: torch.device) -> Groups:
         if size == layout.world_size:
             return dist.group.WORLD
         members = ranks.movedim(dim, -1).reshape(-1, size).tolist()
-        group: dist.ProcessGroup = dist.new_subgroups_by_enumeration(members)[0]
+        group: dist.ProcessGroup = dist.new_subgroups_by_enumeration(members, COLLECTIVE_TIMEOUT)[0]
         return group
 
     groups = Groups(Place.of(dist.get_rank(), layout), along(0), along(1), along(2))
