@@ -5,6 +5,7 @@ import subprocess
 import sys
 import venv
 from pathlib import Path
+from urllib.parse import quote
 
 import pytest
 
@@ -29,7 +30,10 @@ def test_installed_from_a_wheel_and_from_git_it_trains(tmp_path):
     assert "`train` extra" in refused.stderr
 
     subprocess.run([ROOT / "scripts/install-torch.sh", tmp_path / "venv"], check=True)
-    sources = {"wheel": f"{wheel}[train]", "git": f"outlast[train] @ git+{ROOT.as_uri()}"}
+    sources = {
+        "wheel": f"{wheel}[train]",
+        "git": f"outlast[train] @ git+file://localhost{quote(str(ROOT))}",
+    }
     for name, source in sources.items():
         subprocess.run([pip, "uninstall", "-q", "-y", "outlast"], check=True)
         subprocess.run([pip, "install", "-q", source], check=True)

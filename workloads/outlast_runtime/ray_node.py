@@ -5,6 +5,7 @@ one node leaves the others' workers warm.
 """
 
 import os
+import threading
 import time
 import traceback
 import uuid
@@ -43,6 +44,13 @@ def start_ray(settings: RaySettings, **parameters: Any) -> Node:
     )
 
 
+def exit_with_ray(node: Node) -> None:
+    # Only these two: with the dashboard off, its process may exit.
+    while not {"gcs_server", "raylet"} & {kind for kind, _ in node.dead_processes()}:
+        time.sleep(0.2)
+    processes.exit_with_descendants(1)
+
+
 def run_head(settings: RaySettings) -> None:
     port = int(settings.gcs_address.rpartition(":")[2])
     node = start_ray(
@@ -53,9 +61,7 @@ def run_head(settings: RaySettings) -> None:
         no_monitor=True,
     )
     (settings.folder / "ready").touch()
-    # With the dashboard off, its process may exit.
-    while not {"gcs_server", "raylet"} & {kind for kind, _ in node.dead_processes()}:
-        time.sleep(0.5)
+    exit_with_ray(node)
 
 
 def run_workers(settings: RaySettings) -> None:
@@ -63,7 +69,9 @@ def run_workers(settings: RaySettings) -> None:
     from outlast_runtime.worker_group import fit
 
     label = {_LABEL: uuid.uuid4().hex}
-    start_ray(settings, gcs_address=settings.gcs_address, labels=label)
+    node = start_ray(settings, gcs_address=settings.gcs_address, labels=label)
+    # Ray's driver would take a quarter of a minute to notice.
+    threading.Thread(target=exit_with_ray, args=(node,), daemon=True).start()
     # The folder tells this raylet from others on the same machine.
     ray.init(
         settings.gcs_address, _node_ip_address=settings.address, _temp_dir=str(settings.folder)
