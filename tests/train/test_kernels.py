@@ -11,7 +11,8 @@ from torch.utils._pytree import tree_leaves
 
 from outlast_train.model import attention as attention_module
 from outlast_train.model import kernels, vocabulary
-from outlast_train.model.attention import Attention, Context
+from outlast_train.model.attention import Attention
+from outlast_train.model.context import Context
 from outlast_train.model.decoder import Decoder, Layer
 from outlast_train.model.initial import initialise
 from outlast_train.model.micro_batch import micro_batch

@@ -7,7 +7,7 @@ from torch.utils._pytree import tree_leaves
 from outlast_core.planning.devices import cpu_device, known_gpu
 from outlast_core.planning.memory import kept_bytes
 from outlast_core.planning.workload import Workload
-from outlast_train.model.attention import Context
+from outlast_train.model.context import Context
 from outlast_train.model.decoder import DTYPES, Layer
 from outlast_train.parallel.recompute import apply_recompute
 from tests.api.jobs import spec_with

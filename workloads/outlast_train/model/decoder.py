@@ -8,7 +8,8 @@ from torch import Tensor, nn
 
 from outlast_api.architecture import Architecture
 from outlast_api.training_spec import Precision
-from outlast_train.model.attention import Attention, Context
+from outlast_train.model.attention import Attention
+from outlast_train.model.context import Context
 from outlast_train.model.kernels import project, rms_norm, swiglu
 from outlast_train.model.micro_batch import MicroBatch
 from outlast_train.model.vocabulary import Embedding, Head
