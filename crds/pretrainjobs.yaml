@@ -899,6 +899,29 @@ spec:
                   lastFailure:
                     description: How the latest of those pods ended.
                     type: string
+                  failureMachine:
+                    type: string
+                    description: The Node that it was on.
+                  avoided:
+                    description: Nodes on which workers exit by themselves, as they do not on others.
+                    items:
+                      description: A machine that the job keeps off.
+                      properties:
+                        machine:
+                          description: The name of the Node.
+                          type: string
+                        why:
+                          description: What it did.
+                          type: string
+                        until:
+                          description: The Unix time at which the job may use it again.
+                          type: integer
+                      required:
+                      - machine
+                      - why
+                      - until
+                      type: object
+                    type: array
                   retryTime:
                     format: date-time
                     type: string
@@ -942,7 +965,7 @@ spec:
                         type: string
                         description: While the workers are freed, when to make them again at the latest.
                       placed:
-                        description: Workers that had a Node when they were freed.
+                        description: The most workers that have had a Node in this round, or those that had one when freed.
                         type: integer
                       usableNodes:
                         description: Nodes that might have taken a worker then.

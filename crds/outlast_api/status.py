@@ -47,7 +47,7 @@ class Shortage(Record):
     retry_time: AwareDatetime | None = None
     """While the workers are freed, when to make them again at the latest."""
     placed: int = 0
-    """Workers that had a Node when they were freed."""
+    """The most workers that have had a Node in this round, or those that had one when freed."""
     usable_nodes: int = 0
     """Nodes that might have taken a worker then."""
     generation: int | None = None
@@ -75,6 +75,10 @@ class Ledger(Record):
     """The highest step at which a round has been counted."""
     last_failure: str = ""
     """How the latest of those pods ended."""
+    failure_machine: str | None = None
+    """The Node that it was on."""
+    avoided: list[Quarantine] = []
+    """Nodes on which workers exit by themselves, as they do not on others."""
     retry_time: AwareDatetime | None = None
     """No pod is made before this time."""
     notice_session: str = ""

@@ -3,16 +3,18 @@
 from datetime import timedelta
 
 from outlast_api.job import PretrainJob
-from outlast_api.report import Notice, Report
+from outlast_api.report import Notice, Quarantine, Report
 from outlast_api.status import JobStatus, Ledger
 from outlast_operator.identity import digest
-from outlast_operator.observation import DEAD, Observation, Pod, State
+from outlast_operator.observation import ACTIVE, DEAD, Observation, Pod, State
 from outlast_operator.settings import OperatorSettings
 
 MAX_FAILURES = 4
 MAX_BACKOFF_SECONDS = 300
 MAX_LOST = 128
 REJECTION_PAUSE = timedelta(seconds=15)
+# Short, because the job may have no other Node to turn to.
+AVOIDANCE = timedelta(minutes=10)
 
 _FORGIVEN = {"failures": 0, "stalls": 0}
 
@@ -55,16 +57,30 @@ def with_failures(
     if failed is None:
         return ledger
     backoff = min(2 ** (ledger.failures + 1) - 2, MAX_BACKOFF_SECONDS)
-    counted = {
+    counted: dict[str, object] = {
         "failures": ledger.failures + 1,
         # Pods that are killed now and then do not end a job that gets on in between.
         "stalls": 1 if stored.step > ledger.failure_step else ledger.stalls + 1,
         "failure_step": max(stored.step, ledger.failure_step),
         "failures_from": ledger.next_pod,
         "last_failure": failed.cause.message,
+        "failure_machine": failed.machine,
         "retry_time": seen.now + timedelta(seconds=backoff),
     }
+    if failed.machine and _is_its_nodes_fault(failed, stored.ledger, seen):
+        until = int((seen.now + AVOIDANCE).timestamp())
+        bad = Quarantine(machine=failed.machine, why="workers keep exiting there", until=until)
+        others = [each for each in ledger.avoided if each.until > seen.now.timestamp()]
+        counted |= {"stalls": ledger.stalls, "avoided": [*others, bad]}
     return ledger.model_copy(update=counted)
+
+
+def _is_its_nodes_fault(failed: Pod, before: Ledger, seen: Observation) -> bool:
+    """The head knows nothing of a pod that it never heard, so it cannot quarantine its Node."""
+    machines = {pod.machine for pod in seen.pods if pod.role == "worker" and pod.state in ACTIVE}
+    unheard = failed.role == "worker" and failed.name not in before.roll_call.heard
+    again = failed.machine == before.failure_machine
+    return unheard and again and bool(machines - {None, failed.machine})
 
 
 def with_rejections(ledger: Ledger, seen: Observation) -> Ledger:

@@ -74,6 +74,8 @@ class Pod:
     deleted: bool
     forced: bool
     """Deleted with no grace, so that only someone's finalizer still holds it."""
+    out_of_touch: bool
+    """Its kubelet does not answer, so its state is the last that was known."""
     state: State
     cause: Cause
 
@@ -96,7 +98,9 @@ class Pod:
         meta, status = pod["metadata"], pod.get("status", {})
         machine = pod["spec"].get("nodeName")
         node = nodes.get(machine, Node())
-        state, cause = _state(pod, node, now)
+        state, cause = _state(pod, now)
+        if node.lost and not (state in ACTIVE and "running" in _main_state(status)):
+            state, cause = State.STRANDED, lost_with(machine)
         if (state in ACTIVE or state is State.CRASHED) and (taint := node.notice_for(pod)):
             state = State.DISPLACED if state in ACTIVE else State.DISRUPTED
             cause = Cause("NodeTerminating", f"leaves {machine}, which has the taint {taint}")
@@ -114,9 +118,14 @@ class Pod:
             address=status.get("podIP") if running else None,
             deleted="deletionTimestamp" in meta,
             forced=meta.get("deletionGracePeriodSeconds") == 0,
+            out_of_touch=node.lost,
             state=state,
             cause=cause,
         ).judged(state, cause)
+
+
+def lost_with(machine: str | None) -> Cause:
+    return Cause("NodeLost", f"was on {machine}, which does not answer")
 
 
 def _main_state(status: Json) -> Json:
@@ -124,13 +133,11 @@ def _main_state(status: Json) -> Json:
     return next((each["state"] for each in containers if each["name"] == CONTAINER), {})
 
 
-def _state(pod: Json, node: Node, now: datetime) -> tuple[State, Cause]:
+def _state(pod: Json, now: datetime) -> tuple[State, Cause]:
     status, machine = pod.get("status", {}), pod["spec"].get("nodeName")
     conditions = {each["type"]: each for each in status.get("conditions", [])}
     # A sidecar keeps the phase at Running after the main container has exited.
     ended = status.get("phase") in ("Succeeded", "Failed") or "terminated" in _main_state(status)
-    if node.lost:
-        return State.STRANDED, Cause("NodeLost", f"was on {machine}, which does not answer")
     if deadline := pod["metadata"].get("deletionTimestamp"):
         if now > datetime.fromisoformat(deadline) + _KILL_TIME:
             return State.STRANDED, Cause("PodStuck", f"outlived its grace period on {machine}")

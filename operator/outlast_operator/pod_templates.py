@@ -67,9 +67,9 @@ class PodFactory:
             "address": {"fieldRef": {"fieldPath": "status.podIP"}},
         }
         if role == "head":
-            settings = {
-                "job": self.job.model_dump_json(exclude_none=True, exclude={"spec": {"pods"}})
-            }
+            # Without defaults: an image that is older than the operator would refuse new fields.
+            job = self.job.model_dump_json(exclude_defaults=True, exclude={"spec": {"pods"}})
+            settings = {"job": job}
             if self.checkpoint_seen is not None:
                 settings["checkpoint_seen"] = str(self.checkpoint_seen)
         else:
@@ -174,6 +174,7 @@ def _defaults(role: Role) -> Json:
     annotations = {
         "kubectl.kubernetes.io/default-container": CONTAINER,
         "cluster-autoscaler.kubernetes.io/safe-to-evict": "false",
+        "karpenter.sh/do-not-disrupt": "true",
     }
     return {"metadata": {"annotations": annotations}, "spec": spec | container}
 

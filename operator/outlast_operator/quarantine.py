@@ -1,15 +1,15 @@
-"""Keeps a job's workers off the Nodes that its supervisor has quarantined."""
+"""Keeps a job's workers off the Nodes that its supervisor or the operator has quarantined."""
 
 from outlast_api.report import Quarantine
-from outlast_api.status import JobStatus
+from outlast_api.status import JobStatus, Ledger
 from outlast_operator.observation import ACTIVE, Cause, Observation, Pod, State
 
 
-def in_force(stored: JobStatus, seen: Observation) -> list[Quarantine]:
+def in_force(stored: JobStatus, book: Ledger, seen: Observation) -> list[Quarantine]:
     """Only a supervisor that has taken the job over can lift one early."""
     inherited = [] if seen.in_charge else stored.quarantined
     reported = seen.report.quarantined if seen.report else []
-    latest = {each.machine: each for each in inherited + reported}
+    latest = {each.machine: each for each in book.avoided + inherited + reported}
     return [latest[name] for name in sorted(latest) if latest[name].until > seen.now.timestamp()]
 
 

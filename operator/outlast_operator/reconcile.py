@@ -56,7 +56,7 @@ def reconcile(seen: Observation, settings: OperatorSettings) -> Decision:
         update={
             "observed_generation": seen.resource["metadata"]["generation"],
             "selector": selector(seen.identity.labels("worker")),
-            "quarantined": quarantine.in_force(stored, seen),
+            "quarantined": quarantine.in_force(stored, stored.ledger, seen),
         }
     )
     try:
@@ -66,6 +66,7 @@ def reconcile(seen: Observation, settings: OperatorSettings) -> Decision:
     except InputError as error:
         return _end(seen, status, "Failed", Cause("InvalidInput", str(error)), [])
 
+    seen = replace(seen, pods=[roll_call.judge_node(pod, book, seen.report) for pod in seen.pods])
     book = book.model_copy(update={"roll_call": roll_call.take(book.roll_call, seen)})
     judged = (roll_call.judge(pod, book, seen.now) for pod in seen.pods)
     seen = replace(seen, pods=[quarantine.judge(pod, status.quarantined) for pod in judged])
@@ -74,7 +75,8 @@ def reconcile(seen: Observation, settings: OperatorSettings) -> Decision:
     book = ledger.with_rejections(ledger.with_failures(stored, book, seen, failed), seen)
     book = ledger.with_losses(book, current)
     book, events = _events(seen, stored, book, current)
-    status = status.model_copy(update={"ledger": book})
+    quarantined = quarantine.in_force(stored, book, seen)
+    status = status.model_copy(update={"ledger": book, "quarantined": quarantined})
     if ending := _ending(seen, status, current, failed, settings):
         return _end(seen, status, *ending, events)
     return _carry_on(seen, status, job, events, settings)

@@ -1,9 +1,10 @@
-"""Finds workers that Kubernetes takes for healthy, but that the supervisor does not hear."""
+"""Judges pods by whether the supervisor hears them, which Kubernetes does not know."""
 
 from datetime import datetime, timedelta
 
+from outlast_api.report import Report
 from outlast_api.status import Ledger, RollCall
-from outlast_operator.observation import ACTIVE, Cause, Observation, Pod, State
+from outlast_operator.observation import ACTIVE, Cause, Observation, Pod, State, lost_with
 
 SILENCE = timedelta(minutes=1)
 # For a pod that may still be starting, and for a silence that may be the head's own fault.
@@ -33,6 +34,14 @@ def take(before: RollCall, seen: Observation) -> RollCall:
         heard=sorted(present | running.intersection(before.heard)),
         deadlines={name: deadline(name) for name in sorted(running - present)},
     )
+
+
+def judge_node(pod: Pod, ledger: Ledger, report: Report | None) -> Pod:
+    """A kubelet may lose the API server while its pods train on."""
+    heard = report and (pod.role == "head" or pod.name in report.connected)
+    if pod.out_of_touch and (pod.name in ledger.lost or not heard):
+        return pod.judged(State.STRANDED, lost_with(pod.machine))
+    return pod
 
 
 def judge(pod: Pod, ledger: Ledger, now: datetime) -> Pod:

@@ -37,11 +37,13 @@ def follow(
     unneeded = report.nodes_unneeded or (shortage.rounds and report.reason == "WaitingForNodes")
     if not (placed and unneeded):
         return Shortage(rounds=shortage.rounds)
-    since = shortage.holding_since or seen.now
+    just_enough = shortage.placed < nodes.min <= len(placed)
+    since = seen.now if just_enough else shortage.holding_since or seen.now
+    most = max(shortage.placed, len(placed))
     settling = any(seen.now < pod.changed + SETTLING_TIME for pod in placed)
     starting = len(placed) >= nodes.min and any(pod.name not in report.connected for pod in placed)
     if (settling or starting) and seen.now < since + LONGEST_TRY:
-        return Shortage(rounds=shortage.rounds, holding_since=since)
+        return Shortage(rounds=shortage.rounds, holding_since=since, placed=most)
     return Shortage(
         rounds=shortage.rounds + 1,
         retry_time=seen.now + PAUSES[min(shortage.rounds, len(PAUSES) - 1)],

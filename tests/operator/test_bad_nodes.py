@@ -117,3 +117,28 @@ def test_no_time_runs_against_a_pod_without_a_head_that_would_hear_it(world):
 def test_a_head_that_hears_no_one_is_doubted_for_longer(world):
     assert not deleted_after(hear_only(world, []), 299)
     assert len(deleted_after(world, 1)) == 3
+
+
+def test_pods_that_are_heard_outlast_their_kubelets_silence(world):
+    for name in world.pods:
+        world.set_node(f"node-of-{name}", ready="Unknown")
+    assert not deleted_after(world, 240)
+    assert (world.status.phase, len(world.made), world.view().lost) == ("Running", 4, [])
+
+
+def test_a_node_on_which_workers_cannot_start_is_avoided_and_fails_no_job(world):
+    broken, *others = world.named("worker")
+    machine = world.pods[broken]["spec"]["nodeName"]
+    world.say("Recovering", "Starting", nodes=others, connected=others)
+    world.end(broken)
+    for _ in range(8):
+        world.settle().wait(600)
+        world.pods = {name: pod for name, pod in world.pods.items() if name not in world.deleted()}
+        newest = world.settle().made[-1]
+        assert forbidden_nodes(world.pods[newest]) == []
+        world.pods[newest]["spec"]["nodeName"] = machine
+        world.end(newest, 128, reason="StartError")
+        assert [each.machine for each in world.settle().status.quarantined] == [machine]
+        assert world.status.phase == "Recovering"
+    world.wait(300)
+    assert forbidden_nodes(world.settle().pods[world.made[-1]]) == [{machine}]

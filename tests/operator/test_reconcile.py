@@ -39,7 +39,7 @@ def test_a_loss_that_json_cannot_hold_is_left_out(world):
 def test_a_lost_nodes_pod_is_replaced_and_told_to_the_supervisor(world):
     doomed = world.named("worker")[1]
     world.lose_node_of(doomed)
-    assert world.view().lost == [doomed]
+    assert world.decide().status.ledger.lost == [doomed]
     world.settle()
     assert doomed not in world.pods
     assert len(world.named("worker")) == 3

@@ -80,6 +80,15 @@ def test_enough_nodes_get_time_to_pull_the_image_but_not_for_ever(freed):
     assert minutes_until(freed, is_freed) == 15
 
 
+def test_nodes_that_come_slowly_get_the_whole_time_once_they_are_enough(freed):
+    freed.scale(9, min=8)
+    for count in range(1, 8):
+        assert not is_freed(place(freed, count))
+        freed.wait(120)
+    freed.set_container(freed.named("worker")[7], {"waiting": {"reason": "ContainerCreating"}})
+    assert minutes_until(freed, is_freed) == 15
+
+
 def test_only_a_node_that_could_take_a_worker_ends_the_pause(freed):
     freed.set_node("no-gpus")
     freed.set_node("cordoned", gpus=8, unschedulable=True)

@@ -33,7 +33,7 @@ class World:
         self.settings = settings()
         self.now = datetime(2030, 1, 1, tzinfo=UTC)
         self.pods, self.others, self.events = {}, {}, []
-        self.made = []
+        self.made, self.unreachable = [], set()
         self.nodes = {}
         self.report = self.refusal = self.silence = None
 
@@ -54,8 +54,12 @@ class World:
 
     def decide(self):
         pods = self.observed_pods()
-        answers = any(pod.role == "head" and pod.address for pod in pods)
+        reached = [pod for pod in pods if pod.address and pod.name not in self.unreachable]
+        answers = any(pod.role == "head" for pod in reached)
         report = self.report if answers else None
+        if report:
+            connected = [name for name in report.connected if name not in self.unreachable]
+            report = report.model_copy(update={"connected": connected})
         rest = self.nodes, self.now, report, self.silence, self.refusal
         seen = Observation(self.identity, self.resource, pods, *rest)
         return reconcile(seen, self.settings)
@@ -114,7 +118,7 @@ class World:
 
     def set_container(self, name, state, conditions=()):
         pod = self.pods[name]
-        pod["spec"]["nodeName"] = f"node-of-{name}"
+        pod["spec"].setdefault("nodeName", f"node-of-{name}")
         image = pod["spec"]["containers"][0]["image"]
         pod["status"] = {
             "phase": "Running",
@@ -125,6 +129,7 @@ class World:
 
     def lose_node_of(self, name):
         self.set_node(f"node-of-{name}", ready="Unknown")
+        self.unreachable.add(name)
 
     def taint_node_of(self, name, key="aws-node-termination-handler/spot-itn", effect="NoSchedule"):
         self.set_node(f"node-of-{name}", taints=[{"key": key, "value": "1", "effect": effect}])
