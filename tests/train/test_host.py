@@ -105,6 +105,24 @@ def test_a_rank_that_waits_for_data_is_excused_and_the_others_wait_for_peers(tmp
         assert len(run(tmp_path, make_job(steps=1), layout, rank=with_a_slow_store).results) == 1
 
 
+class Flaky(Counting):
+    """The first read of each step fails, and that of the validation rows."""
+
+    tried = set()
+
+    def training(self, step, rows):
+        if step not in self.tried:
+            self.tried.add(step)
+            raise StoreUnavailableError("503")
+        return super().training(step, rows)
+
+
+def test_a_read_that_fails_is_tried_again(tmp_path):
+    job = make_job(steps=1)
+    results = run(tmp_path, job, ONE_PROCESS, batches=Flaky()).results
+    assert_same_result(results, run(tmp_path, job, ONE_PROCESS).results)
+
+
 def through_an_outage(attempt, host, _batches, _device):
     """The store is down from the end of step 12 to that of step 20."""
 

@@ -111,31 +111,33 @@ def outcomes_of(fault, layout, folder):
 
 
 @pytest.mark.parametrize(
-    ("fault", "layout", "message", "culprits"),
+    ("fault", "layout", "message", "suspects"),
     [
-        (Fault("all-gather", "one-bit"), make_layout(dp=2), "garbage in step 2", {None}),
-        (Fault("all-gather", "zeros", True), make_layout(dp=2), "garbage in step 2", {None}),
-        (Fault("reduce-scatter", "zeros"), make_layout(dp=3), "garbage in step 2", {1}),
-        (Fault("reduce-scatter"), make_layout(dp=2), "garbage in step 2", {None, 1}),
-        (Fault("pipeline", "one-bit"), make_layout(stages=(2, 1)), "garbage in step 2", {None}),
-        (Fault("huge"), make_layout(dp=3), "step 2 had the loss", {1}),
-        (Fault("nan"), make_layout(dp=2), "gradient norm nan, and then", {1}),
+        (Fault("all-gather", "one-bit"), make_layout(dp=2), "garbage in step 2", {()}),
+        (Fault("all-gather", "zeros", True), make_layout(dp=2), "garbage in step 2", {()}),
+        (Fault("reduce-scatter", "zeros"), make_layout(dp=3), "garbage in step 2", {(1,)}),
+        (Fault("reduce-scatter"), make_layout(dp=2), "garbage in step 2", {(), (1,)}),
+        (Fault("pipeline", "one-bit"), make_layout(stages=(2, 1)), "garbage in step 2", {()}),
+        (Fault("huge"), make_layout(dp=3), "step 2 had the loss", {(1,)}),
+        (Fault("huge"), make_layout(dp=2, tp=2), "step 2 had the loss", {(0, 1)}),
+        (Fault("huge"), make_layout(stages=(2, 1)), "step 2 had the loss", {(1,)}),
+        (Fault("nan"), make_layout(dp=2), "gradient norm nan, and then", {(1,)}),
     ],
     ids=lambda value: "-".join(map(str, vars(value).values())) if type(value) is Fault else "",
 )
 def test_a_wrong_result_stops_all_ranks_and_changes_nothing(
-    tmp_path, fault, layout, message, culprits
+    tmp_path, fault, layout, message, suspects
 ):
     for error, snapshots, unchanged in outcomes_of(fault, layout, tmp_path):
         assert isinstance(error, CorruptionError)
         assert message in str(error)
-        assert error.culprit in culprits
+        assert error.suspects in suspects
         assert (snapshots, unchanged) == ([1], True)
 
 
 def test_a_rank_whose_totals_are_garbage_takes_no_step_and_no_snapshot(tmp_path):
     error, snapshots, unchanged = outcomes_of(Fault("all-reduce"), make_layout(dp=2), tmp_path)[1]
-    assert (type(error), error.culprit) == (CorruptionError, 1)
+    assert (type(error), error.suspects) == (CorruptionError, ())
     assert (snapshots, unchanged) == ([1], True)
 
 

@@ -25,10 +25,10 @@ class NumericsError(OutlastError):
 class CorruptionError(OutlastError):
     """Hardware gave a wrong result. The weights were left as they were."""
 
-    def __init__(self, message: str, culprit: int | None = None) -> None:
+    def __init__(self, message: str, suspects: tuple[int, ...] = ()) -> None:
         super().__init__(message)
-        self.culprit = culprit
-        """The rank at fault, if it is known."""
+        self.suspects = suspects
+        """The ranks among which the fault lies, if that is known."""
 
 
 class InMemory(Record):

@@ -266,7 +266,7 @@ class RankFailed(FromRank):
     type: Literal["rankFailed"] = "rankFailed"
     cause: Cause
     message: str
-    culprit: int | None = None
+    suspects: tuple[int, ...] = ()
     step: int = 0
 
 

@@ -115,7 +115,7 @@ class NodeWorkers:
                         rank=number,
                         cause="hang",
                         message="its process is stopped",
-                        culprit=number,
+                        suspects=(number,),
                     )
                 )
 

@@ -87,15 +87,16 @@ class RankHost:
         os._exit(1)
 
     def _pulse(self) -> None:
-        vitals = self.vitals
+        vitals, ticks = self.vitals, -1
         with contextlib.suppress(OSError):
             while True:
                 time.sleep(PULSE_SECONDS)
                 vitals.ticks += self._waits_for_slot
+                still, ticks = vitals.ticks == ticks, vitals.ticks
                 pulse = Pulse(
-                    ticks=vitals.ticks,
+                    ticks=ticks,
                     excused=vitals.excused,
-                    waiting=waits_for_peers(),
+                    waiting=still and waits_for_peers(),
                     busy_seconds=vitals.busy_seconds,
                     work=vitals.work,
                 )
@@ -121,7 +122,7 @@ def run_rank(order: messages.Fork, settings: WorkerSettings, pipe: Connection) -
             messages.RankFailed,
             cause=cause,
             message=_describe(first),
-            culprit=first.culprit if isinstance(first, CorruptionError) else None,
+            suspects=first.suspects if isinstance(first, CorruptionError) else (),
             step=first.step if isinstance(first, NumericsError) else 0,
         )
     # Wait to be killed. Leaving first would break the peers' collectives, and hide the cause.

@@ -175,9 +175,8 @@ class TrainingRun:
                 coordinator.rank_exported(running, message.rank)
             case messages.RankFailed(cause=cause):
                 where = "" if cause in _JOB_WIDE else f"rank {message.rank} on {name}: "
-                failure = Failure(
-                    cause, where + message.message, name, message.culprit, message.step
-                )
+                culprit = running.culprit_among(message.suspects)
+                failure = Failure(cause, where + message.message, name, culprit, message.step)
                 coordinator.triage.rank_failed(running, failure)
 
     def _act(self, event: Callable[[], None] | None = None) -> None:

@@ -136,6 +136,16 @@ def test_a_node_that_fails_its_self_test_never_trains_and_is_not_tested_without_
     assert world.warnings() == ["SelfTestFailed", "NodeQuarantined"] * 3
 
 
+def test_a_job_fails_if_no_node_passes_its_self_test():
+    world = World()
+    world.unfit |= {"n1", "n2", "n3"}
+    world.join(3)
+    world.run(290)
+    assert world.coordinator.state[0] == "Pending"
+    world.run(130)
+    assert world.coordinator.state[:2] == ("Failed", "SelfTestFailed")
+
+
 FAULTS = ["join", "kill", "silence", "return", "leave", "unready", "store", "crash", "head", "full"]
 
 

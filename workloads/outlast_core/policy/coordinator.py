@@ -65,12 +65,15 @@ class Coordinator:
 
     def node_ready(self, name: str, device: Device) -> None:
         self.job.roster.ready(name, device, self.job.now)
+        self.triage.budget.note_fit_node()
 
     def node_unfit(self, name: str, why: str) -> None:
         job, node = self.job, self.job.roster.nodes[name]
         node.awaited = False
         job.outbox.warn("SelfTestFailed", f"{name}: {why}")
         job.roster.records.quarantine(node.machine, why, job.now)
+        if self.triage.budget.exhausted_by_unfit_node(job.now) and not self.ended:
+            job.fail("SelfTestFailed", f"no node passes its self-test; last, {name}: {why}")
 
     def node_leaving(self, name: str) -> None:
         self.job.roster.nodes[name].leaving = True

@@ -1,5 +1,6 @@
 """How many failures a job may have before it is the job's own fault."""
 
+import math
 from collections import Counter
 from typing import Literal
 
@@ -34,6 +35,8 @@ _FAILURES_OF_A_MACHINE = 3
 _NODE_LOSSES = 20
 # Nodes that go together, as a rack does, are one loss.
 _SAME_LOSS_SECONDS = 30.0
+# If no node at all passes its self-test, the image is the likelier cause, as with too old a driver.
+_ALL_UNFIT_SECONDS = 300.0
 
 
 class FailureBudget:
@@ -42,6 +45,15 @@ class FailureBudget:
         self._losses: list[float] = []
         self._highest_step = 0
         self._blamed: Counter[str] = Counter()
+        self._all_unfit_since: float | None = None
+
+    def note_fit_node(self) -> None:
+        self._all_unfit_since = math.inf
+
+    def exhausted_by_unfit_node(self, now: float) -> bool:
+        if self._all_unfit_since is None:
+            self._all_unfit_since = now
+        return now - self._all_unfit_since >= _ALL_UNFIT_SECONDS
 
     def note_step(self, step: int) -> None:
         if step > self._highest_step:

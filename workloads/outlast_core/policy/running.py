@@ -1,6 +1,7 @@
 """What is known of one attempt."""
 
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from outlast_core.attempt import Milestone, SnapshotPiece
@@ -61,6 +62,10 @@ class Running:
         """A new layout's steps may be longer than any before, so its first one is the guide."""
         young = self.watch.steps <= _SETTLING_STEPS
         return max(longest_recent, self.phases.get("first_step", 0.0) if young else 0.0)
+
+    def culprit_among(self, suspects: Sequence[int]) -> int | None:
+        """The first of these ranks, if they are all on one node."""
+        return suspects[0] if len(set(map(self.node_of, suspects))) == 1 else None
 
     def node_of(self, rank: int) -> str:
         return self.launch.nodes[rank // self.workers]

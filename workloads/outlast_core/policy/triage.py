@@ -82,11 +82,10 @@ class Triage:
             self._straggles(running.node_of(slow[0]), *slow)
 
     def _hang_of(self, running: Running) -> Failure:
-        suspects, still = running.watch.suspects(), f"{running.watch.still_seconds:.0f} s"
-        nodes = {running.node_of(rank) for rank in suspects}
-        if len(nodes) != 1:
+        still = f"{running.watch.still_seconds:.0f} s"
+        if (rank := running.culprit_among(running.watch.suspects())) is None:
             return Failure("hang", f"no rank has moved for {still}", running.launch.nodes[0])
-        rank, node = suspects[0], nodes.pop()
+        node = running.node_of(rank)
         return Failure("hang", f"rank {rank} on {node}: has not moved for {still}", node, rank)
 
     def _straggles(self, name: str, rank: int, factor: float) -> None:

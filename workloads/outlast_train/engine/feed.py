@@ -1,9 +1,12 @@
 """A replica's rows, read ahead."""
 
+import time
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
+from threading import Event
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -12,6 +15,7 @@ import xxhash
 from outlast_core.attempt import Vitals
 from outlast_core.data.batch import Batch, Batches
 from outlast_core.planning.resolved import ResolvedJob
+from outlast_core.storage import StoreUnavailableError
 from outlast_train.engine.vitals import excused
 from outlast_train.model.micro_batch import MicroBatch, micro_batch
 from outlast_train.parallel.stage import Stage
@@ -19,8 +23,13 @@ from outlast_train.parallel.stage import Stage
 DIGEST_MODULUS = 2**53
 RESERVE_BYTES = 32 * 2**20
 """For the rows of later steps, and as much again for those of validation."""
+PATIENCE_SECONDS = 120.0
+"""To give a read up costs all ranks a restart, and the steps since the last snapshot."""
+_PAUSE_SECONDS = 0.5
 _TOKEN_BYTES = 36
 _ROW_OVERHEAD_BYTES = 2**12
+
+_Rows = TypeVar("_Rows")
 
 
 @dataclass(frozen=True)
@@ -39,6 +48,7 @@ class Feed:
         """Of `remote` rows it builds up a reserve, to train on while their store is down."""
         self._batches, self._job, self._stage, self._vitals = batches, job, stage, vitals
         self._thread = ThreadPoolExecutor(1, "feed")
+        self._closed = Event()
         self._rows = self._rows_of(job.training.global_batch_size)
         row_bytes = job.data.sequence_length * _TOKEN_BYTES + _ROW_OVERHEAD_BYTES
         self._reserve_rows = RESERVE_BYTES // row_bytes if remote else 0
@@ -59,7 +69,7 @@ class Feed:
         last = min(step + max(reserve, 2) - 1, self._job.training.steps)
         for later in range(step + len(self._ahead), last + 1):
             number = self._job.training.batch_at(later)
-            self._ahead.append(self._thread.submit(self._batches.training, number, self._rows))
+            self._ahead.append(self._read(self._batches.training, number, self._rows))
         return self._share(self._await(self._ahead.popleft()), self._rows)
 
     def validation(self) -> Iterator[Share]:
@@ -74,13 +84,27 @@ class Feed:
         if rows in self._held_out:
             return self._held_out[rows]
         # On the same thread, so that `batches` need not be thread-safe.
-        batch = self._await(self._thread.submit(self._batches.validation, rows))
+        batch = self._await(self._read(self._batches.validation, rows))
         if sum(map(len, self._held_out)) + len(rows) <= self._reserve_rows:
             self._held_out[rows] = batch
         return batch
 
     def close(self) -> None:
+        self._closed.set()
         self._thread.shutdown(wait=False, cancel_futures=True)
+
+    def _read(self, reader: Callable[..., _Rows], *arguments: Any) -> Future[_Rows]:
+        def patiently() -> _Rows:
+            deadline = time.monotonic() + PATIENCE_SECONDS
+            while True:
+                try:
+                    return reader(*arguments)
+                except StoreUnavailableError as error:
+                    hopeless = error.refused or time.monotonic() > deadline
+                    if hopeless or self._closed.wait(_PAUSE_SECONDS):
+                        raise
+
+        return self._thread.submit(patiently)
 
     def _await(self, reading: Future[Batch]) -> Batch:
         with excused(self._vitals, not reading.done()):

@@ -5,13 +5,13 @@ from collections import deque
 from collections.abc import Callable
 from statistics import median
 
-import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from outlast_core.attempt import CorruptionError, NumericsError
 from outlast_train.engine.totals import Totals
 from outlast_train.parallel.audit import Books
+from outlast_train.parallel.pieces import Place
 from outlast_train.parallel.stage import Stage
 
 _RECENT_STEPS = 32
@@ -60,16 +60,23 @@ class Guard:
             problem = f"step {step} had {_described(first)}, and then {_described(second)}"
         else:
             return
-        raise CorruptionError(problem, self._culprit(first, second))
+        raise CorruptionError(problem, self._suspects(first, second))
 
-    def _culprit(self, first: Totals, second: Totals) -> int | None:
-        """The one rank whose own work changed, or else the one whose reduced gradients did."""
+    def _suspects(self, first: Totals, second: Totals) -> tuple[int, ...]:
+        """The ranks whose own work changed, or else those whose reduced gradients did."""
+        layout = self._stage.layout
         loss, reduced, *books = map(_differ, first.own.tolist(), second.own.tolist())
-        unreduced = books[Books._fields.index("scale")] if self._stage.layout.dp > 1 else reduced
-        changed = torch.tensor([loss or unreduced, reduced], device=self._stage.device).double()
-        sums = self._stage.audit.sum_over_ranks(torch.cat([changed, changed * dist.get_rank()]))
-        count, rank = sums[::2] if sums[0] else sums[1::2]
-        return round(rank) if count == 1 else None
+        unreduced = books[Books._fields.index("scale")] if layout.dp > 1 else reduced
+        marks = first.own.new_zeros(layout.world_size, 2)
+        marks[dist.get_rank()] = marks.new_tensor([loss or unreduced, reduced])
+        sums = self._stage.audit.sum_over_ranks(marks.flatten())
+        own, others = ([rank for rank, mark in enumerate(sums[kind::2]) if mark] for kind in (0, 1))
+        ranks = own or others
+        if ranks and not _differ(first.loss, second.loss):
+            # A wrong gradient spreads to the stages before its own, and to none after.
+            last = Place.of(ranks[-1], layout).stage
+            ranks = [rank for rank in ranks if Place.of(rank, layout).stage == last]
+        return tuple(ranks)
 
 
 def _differ(first: float, second: float) -> bool:

@@ -87,7 +87,8 @@ class Audit:
             mirrored and np.isfinite(sums).all() and sums[-1] == stamp * math.comb(size + 1, 2)
         ):
             # The others may have the right sum and go on, so there is no agreeing on a second try.
-            raise CorruptionError(f"an all-reduce returned garbage to rank {rank}", rank)
+            # Nor is this rank a suspect: what any rank spoils reaches the others.
+            raise CorruptionError(f"an all-reduce returned garbage to rank {rank}")
         self.lineage = xxhash.xxh3_64_intdigest(sums.tobytes(), self.lineage) % 2**53
         positive, negative, not_finite = sums[:-1].reshape(3, -1)
         return [float(value) for value in np.where(not_finite, np.nan, positive - negative)]
@@ -97,7 +98,6 @@ class Audit:
 def _all_reduce(values: Tensor) -> NDArray[np.float64]:
     if dist.get_world_size() > 1:
         dist.all_reduce(values)
-    # On CUDA, the step's one synchronisation.
     return values.cpu().numpy()
 
 
