@@ -26,7 +26,7 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from snapshots_load import report_loads
-from snapshots_trial import Trial, make_job
+from snapshots_trial import CPU, Trial, make_job
 from torch import Tensor
 from torch.distributed.checkpoint.staging import DefaultStager, StagingOptions
 from torch.distributed.checkpoint.state_dict_saver import AsyncCheckpointerType, AsyncSaveResponse
@@ -41,7 +41,7 @@ _WARM_UPS = 2
 logging.disable(logging.INFO)
 _THREAD, _PROCESS = AsyncCheckpointerType.THREAD, AsyncCheckpointerType.PROCESS
 # The writer, and whether the stager is kept, shares its memory, and copies in the background.
-# Pinned memory, which the cached `FileSystemWriter` uses too, needs a GPU.
+# On a GPU, a kept stager pins its memory and does not block.
 MODES = {
     "defaults": (_THREAD, False, False, False),
     "thread, kept stager": (_THREAD, True, False, False),
@@ -56,7 +56,8 @@ class AsyncSaves:
 
     def __init__(self, mode: str, stage: Stage, state: dict[str, Tensor], host: Trial) -> None:
         self._writer, kept, shared, background = MODES[mode]
-        options = StagingOptions(False, shared, background, False)
+        on_gpu = stage.device.type == "cuda"
+        options = StagingOptions(on_gpu, shared, background, on_gpu)
         self._stager = DefaultStager(options) if kept else None
         self._state, self._folder = state, host.folder
         self._staged: Future[None] | None = None
@@ -128,12 +129,15 @@ class Timed:
             self._saver.wait_until_done()
 
 
-def pauses(job: ResolvedJob, mode: str | None, saves: int, threads: int) -> list[list[float]]:
-    torch.set_num_threads(threads)
+def pauses(job: ResolvedJob, mode: str | None, options: Any) -> list[list[float]]:
+    torch.set_num_threads(options.threads)
+    # `async_save` needs gloo, and one rank needs no NCCL.
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    device = CPU if options.gpu is None else torch.device("cuda", options.gpu)
+    saves = _WARM_UPS + options.saves
     with tempfile.TemporaryDirectory(dir="/dev/shm") as folder:
-        trial = Trial(job, Path(folder), save=True)
-        timed = Timed(trial, _WARM_UPS + saves, partial(AsyncSaves, mode) if mode else Snapshots)
+        trial = Trial(job, Path(folder), save=True, device=device)
+        timed = Timed(trial, saves, partial(AsyncSaves, mode) if mode else Snapshots)
         with mock.patch.object(loop, "Snapshots", timed):
             trial.train()
     for writer in multiprocessing.active_children():
@@ -147,7 +151,7 @@ def report_pauses(job: ResolvedJob, options: Any, forks: Any) -> None:
     ours = None
     for mode in (None, *options.modes):
         with ProcessPoolExecutor(1, forks) as process:
-            seconds = process.submit(pauses, job, mode, options.saves, options.threads).result()
+            seconds = process.submit(pauses, job, mode, options).result()
         times = [1000 * sum(pause) for pause in seconds]
         start, wait = (1000 * median(part) for part in zip(*seconds, strict=True))
         ours = ours or median(times)
@@ -166,6 +170,7 @@ def main() -> None:
     parser.add_argument("--saves", type=int, default=5, help="timed saves of each saver")
     parser.add_argument("--loads", type=int, default=3, help="timed loads in each layout")
     parser.add_argument("--length", type=int, default=192, help="tokens in a step")
+    parser.add_argument("--gpu", type=int, help="its index, for the pause alone")
     parser.add_argument("--threads", type=int, default=1, help="that train")
     options = parser.parse_args()
     os.environ.update(GLOO_SOCKET_IFNAME="lo", MASTER_ADDR="127.0.0.1")

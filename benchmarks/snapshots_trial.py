@@ -25,6 +25,8 @@ from outlast_core.planning.layout import Layout
 from outlast_core.planning.resolved import ResolvedJob, ResolvedTraining
 from outlast_train.engine.loop import train
 
+CPU = torch.device("cpu")
+
 
 def make_job(length: int) -> ResolvedJob:
     model = Architecture(
@@ -62,11 +64,12 @@ class Trial:
     times: dict[Milestone, float] = field(default_factory=dict)
     piece: SnapshotPiece | None = None
     validation_rows: int = 0
+    device: torch.device = CPU
 
     def train(self, snapshot: InMemory | None = None) -> None:
         layout = replicated(self.job, dist.get_world_size())
         attempt = Attempt(job=self.job, output="", layout=layout, snapshot=snapshot)
-        train(attempt, self, torch.device("cpu"), self)
+        train(attempt, self, self.device, self)
 
     def training(self, step: int, rows: range) -> Batch:
         shape = len(rows), self.job.data.sequence_length
@@ -78,7 +81,7 @@ class Trial:
         return self.training(0, rows)
 
     def reached(self, milestone: Milestone) -> None:
-        if milestone == "formed":
+        if milestone == "formed" and dist.get_world_size() > 1:
             dist.barrier()
         self.times[milestone] = time.perf_counter()
 

@@ -1,4 +1,4 @@
-"""Tokens per second of Outlast's engine beside the `transformers` Trainer, on this machine's CPU.
+"""Tokens per second of Outlast's engine beside the `transformers` Trainer, on one device.
 
 Both train the same shape on the same rows of Python's own source, with AdamW and clipping, and each
 run has a process to itself. Each side first finds its best micro-batch size; then they take turns.
@@ -15,11 +15,12 @@ import time
 from collections import Counter
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import product
 from pathlib import Path
-from statistics import median
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -31,12 +32,21 @@ from outlast_api.training_spec import Optimizer, Schedule
 from outlast_core.attempt import Attempt, Milestone, SnapshotPiece, StepResult, Vitals, Wishes
 from outlast_core.data.batch import Batch
 from outlast_core.data.prepared import PreparedData
+from outlast_core.planning.devices import detected_gpu
 from outlast_core.planning.layout import Layout
+from outlast_core.planning.memory import peak_bytes
 from outlast_core.planning.resolved import ResolvedJob, ResolvedTraining
+from outlast_core.planning.step_time import step_seconds
+from outlast_core.planning.workload import Workload
 from outlast_train.engine.loop import train
 from outlast_train.model.hugging_face import llama_config
+from outlast_train.parallel.groups import join_world
 
 CLOCKS = {"wall": time.perf_counter, "cpu": time.process_time}
+
+
+class Finished(Exception):
+    """Spares a run its last snapshot."""
 
 
 @dataclass
@@ -48,10 +58,16 @@ class Trial:
     micro_batch_size: int
     threads: int
     clock: str
+    gpu: int | None
     folder: Path = Path()
     step_ends: list[float] = field(default_factory=list)
     validation_rows: int = 0
     vitals: Vitals = field(default_factory=Vitals)
+
+    @property
+    def layout(self) -> Layout:
+        layers = (self.job.model.layers,)
+        return Layout(dp=1, tp=1, stage_layers=layers, micro_batch_size=self.micro_batch_size)
 
     def training(self, step: int, rows: range) -> Batch:
         ids = (step - 1) * self.job.training.global_batch_size + np.array(rows)
@@ -70,25 +86,29 @@ class Trial:
         return Wishes()
 
     def step_done(self, result: StepResult | None = None) -> None:
+        if self.gpu is not None:
+            torch.cuda.synchronize()
         self.step_ends.append(CLOCKS[self.clock]())
+        if len(self.step_ends) == self.job.training.steps:
+            raise Finished
 
     def snapshot_path(self, last: bool) -> Path:
         return self.folder / "snapshot"
 
     def snapshot_done(self, piece: SnapshotPiece) -> None:
-        """The last snapshot follows the timed steps."""
+        """No snapshot is taken."""
 
 
 def outlast(trial: Trial) -> None:
-    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
-    layers = (trial.job.model.layers,)
-    layout = Layout(dp=1, tp=1, stage_layers=layers, micro_batch_size=trial.micro_batch_size)
-    attempt = Attempt(job=trial.job, output=str(trial.folder), layout=layout)
-    train(attempt, trial, torch.device("cpu"), trial)
-    dist.destroy_process_group()
+    device = join_world(dist.HashStore(), 0, 1, trial.gpu)
+    attempt = Attempt(job=trial.job, output=str(trial.folder), layout=trial.layout)
+    try:
+        train(attempt, trial, device, trial)
+    finally:
+        dist.destroy_process_group()
 
 
-def trainer(trial: Trial) -> None:
+def trainer(trial: Trial, compiled: bool = False) -> None:
     import transformers
 
     class Timer(transformers.TrainerCallback):
@@ -98,10 +118,12 @@ def trainer(trial: Trial) -> None:
     training, optimizer = trial.job.training, trial.job.training.optimizer
     shape = llama_config(trial.job.model, trial.job.data.sequence_length)
     config = transformers.LlamaConfig.from_dict(shape | {"use_cache": False})
-    model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="sdpa")
+    with torch.device("cpu" if trial.gpu is None else trial.gpu):
+        model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="sdpa")
     arguments = transformers.TrainingArguments(
         output_dir=str(trial.folder),
-        use_cpu=True,
+        use_cpu=trial.gpu is None,
+        torch_compile=compiled,
         bf16=training.precision == "bf16",
         optim="adamw_torch_fused",
         max_steps=training.steps,
@@ -126,13 +148,38 @@ def trainer(trial: Trial) -> None:
 Side = Callable[[Trial], None]
 
 
-def tokens_per_second(side: Side, trial: Trial) -> float:
+class Figures(NamedTuple):
+    tokens_per_second: float
+    micro_batch_size: int
+    remarks: str = ""
+
+
+def measured(side: Side, trial: Trial) -> Figures:
     torch.set_num_threads(trial.threads)
-    with tempfile.TemporaryDirectory() as folder:
-        trial.folder = Path(folder)
-        side(trial)
+    try:
+        with tempfile.TemporaryDirectory() as folder, suppress(Finished):
+            trial.folder = Path(folder)
+            side(trial)
+    except torch.OutOfMemoryError:
+        return Figures(0, trial.micro_batch_size, ", out of memory")
     tokens = trial.job.training.global_batch_size * trial.job.data.sequence_length
-    return tokens / float(np.median(np.diff(trial.step_ends)))
+    seconds = float(np.median(np.diff(trial.step_ends)))
+    remarks = "" if trial.gpu is None else use_of_gpu(trial, seconds, planned=side is outlast)
+    return Figures(tokens / seconds, trial.micro_batch_size, remarks)
+
+
+def use_of_gpu(trial: Trial, seconds: float, planned: bool) -> str:
+    job, card = trial.job, torch.cuda.get_device_properties()
+    sizes = job.data.sequence_length, job.training.global_batch_size
+    gpu = detected_gpu(card.name, card.total_memory)
+    work = Workload(job.model, *sizes, job.training.precision, gpu, 1)
+    free, total = torch.cuda.mem_get_info()
+    least_seconds = work.model_flops / work.peak_flops
+    text = f", MFU {least_seconds / seconds:.1%}, {(total - free) / 2**30:.1f} GiB"
+    if planned:
+        mfu = least_seconds / step_seconds(work, trial.layout)
+        text += f"; planned {mfu:.1%}, {peak_bytes(work, trial.layout) / 2**30:.1f} GiB"
+    return text
 
 
 def source_rows(vocab_size: int, count: int, length: int) -> NDArray[np.int64]:
@@ -158,7 +205,9 @@ def make_job(preset: Any, vocab_size: int, precision: Any, options: Any) -> Reso
         validation_every=1,
         validation_samples=1,
     )
-    model = ModelSpec(preset=preset).architecture().model_copy(update={"vocab_size": vocab_size})
+    model = ModelSpec(preset=preset).architecture()
+    changes = {"vocab_size": vocab_size, "layers": options.layers or model.layers}
+    model = model.model_copy(update=changes)
     data = PreparedData.model_construct(sequence_length=options.length)
     return ResolvedJob(model=model, data=data, training=training)
 
@@ -166,19 +215,22 @@ def make_job(preset: Any, vocab_size: int, precision: Any, options: Any) -> Reso
 def compare(job: ResolvedJob, options: Any, processes: ProcessPoolExecutor) -> str:
     rows = source_rows(job.model.vocab_size, job.training.steps * options.batch, options.length)
 
-    def measure(side: Side, size: int) -> float:
-        trial = Trial(job, rows, size, options.threads, options.clock)
-        return processes.submit(tokens_per_second, side, trial).result()
+    def measure(side: Side, size: int) -> Figures:
+        trial = Trial(job, rows, size, options.threads, options.clock, options.gpu)
+        return processes.submit(measured, side, trial).result()
 
-    sides, sizes = (outlast, trainer), options.micro_batches
-    best = [max((measure(side, size), size) for size in sizes)[1] for side in sides]
+    def best_size(side: Side) -> int:
+        sizes = options.micro_batches
+        return int(sizes[0]) if len(sizes) == 1 else max(measure(side, size) for size in sizes)[1]
+
+    sides = outlast, partial(trainer, compiled=options.compile_peer)
+    best = list(map(best_size, sides))
     turns = [list(map(measure, sides, best)) for _ in range(options.repeats)]
-    ours, theirs = (median(speeds) for speeds in zip(*turns, strict=True))
-    ratios = [first / second for first, second in turns]
-    return (
-        f"{ours:,.0f} ({best[0]}) | {theirs:,.0f} ({best[1]}) | "
-        f"{ours / theirs:.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
-    )
+    ours, theirs = (sorted(runs)[len(runs) // 2] for runs in zip(*turns, strict=True))
+    ratios = [first.tokens_per_second / second.tokens_per_second for first, second in turns]
+    cells = ["{:,.0f} ({}){}".format(*figures) for figures in (ours, theirs)]
+    ratio = ours.tokens_per_second / theirs.tokens_per_second
+    return " | ".join([*cells, f"{ratio:.2f} ({min(ratios):.2f} to {max(ratios):.2f})"])
 
 
 def parse_options() -> argparse.Namespace:
@@ -186,6 +238,9 @@ def parse_options() -> argparse.Namespace:
     parser.add_argument("--presets", nargs="+", choices=PRESETS, default=["tiny", "small"])
     parser.add_argument("--vocabularies", nargs="+", type=int, default=[512, 102_400])
     parser.add_argument("--precisions", nargs="+", choices=["fp32", "bf16"])
+    parser.add_argument("--layers", type=int, help="in place of the preset's")
+    parser.add_argument("--gpu", type=int, help="its index; by default the CPU trains")
+    parser.add_argument("--compile-peer", action="store_true", help="with torch.compile")
     parser.add_argument("--length", type=int, default=256, help="tokens in a row")
     parser.add_argument("--batch", type=int, default=8, help="rows in a step")
     parser.add_argument("--micro-batches", nargs="+", type=int, default=[2, 4, 8])
@@ -202,7 +257,7 @@ def parse_options() -> argparse.Namespace:
 
 def main() -> None:
     options = parse_options()
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
     forks = multiprocessing.get_context("forkserver")
     forks.set_forkserver_preload(["outlast_train.engine.loop", "transformers.trainer"])
     print(

@@ -10,6 +10,8 @@ from multiprocessing.connection import wait
 import torch
 import torch.distributed as dist
 
+from outlast_train.parallel.groups import join_world
+
 _FORKS = multiprocessing.get_context("forkserver")
 _FORKS.set_forkserver_preload(["outlast_train.engine.loop", "pytest"])
 
@@ -20,7 +22,7 @@ def outcomes_on_ranks(count, function, *arguments, backend="gloo"):
         pipes, processes = [], []
         for rank in range(count):
             ours, theirs = _FORKS.Pipe(duplex=False)
-            place = (f"file://{folder}/store", backend, rank, count)
+            place = (f"{folder}/store", backend, rank, count)
             job = (theirs, dict(os.environ), place, function, arguments)
             processes.append(_FORKS.Process(target=_run, args=job, daemon=True))
             processes[-1].start()
@@ -48,12 +50,21 @@ def on_ranks(count, function, *arguments, backend="gloo"):
     return outcomes
 
 
+def _share_gpus(rank, count):
+    gpus = torch.cuda.device_count()
+    if count > gpus:
+        # NCCL refuses two ranks on one GPU, unless it takes them for hosts that talk by socket.
+        os.environ.update(NCCL_HOSTID=f"rank-{rank}", NCCL_NET="Socket")
+    return rank % gpus
+
+
 def _run(pipe, environment, place, function, arguments):
     os.environ.update(environment, GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
     torch.set_num_threads(1)
     store, backend, rank, count = place
-    dist.init_process_group(backend, init_method=store, rank=rank, world_size=count)
     try:
+        gpu = _share_gpus(rank, count) if backend == "nccl" else None
+        join_world(dist.FileStore(store, count), rank, count, gpu)
         outcome = function(*arguments)
     except Exception as error:
         error.add_note(f"On rank {rank}:\n{traceback.format_exc()}")

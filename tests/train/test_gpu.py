@@ -1,9 +1,16 @@
 """The CUDA path against the CPU's."""
 
+import threading
+import time
+
 import pytest
 import torch
 import torch.distributed as dist
+from torch.nn import functional
 
+from outlast_train.engine.self_test import check_arithmetic
+from outlast_train.model import kernels
+from outlast_train.parallel.waiting import waits_for_peers
 from tests.train.jobs import (
     MODEL,
     ONE_PROCESS,
@@ -15,6 +22,8 @@ from tests.train.jobs import (
     train_rank,
     with_steps,
 )
+from tests.train.ranks import on_ranks
+from tests.train.test_kernels import assert_same_function
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")]
 
@@ -22,12 +31,10 @@ WIDE = MODEL.model_copy(update={"hidden_size": 256, "ffn_size": 512, "init_std":
 
 
 def on_own_gpu(attempt, host, batches, device):
-    return train_rank(attempt, host, batches, f"cuda:{dist.get_rank()}")
+    return train_rank(attempt, host, batches, f"cuda:{torch.cuda.current_device()}")
 
 
 def run_on_gpus(folder, job, layout, start=None, **wishes):
-    if layout.world_size > torch.cuda.device_count():
-        pytest.skip(f"needs {layout.world_size} GPUs")
     return run(folder, job, layout, start, device="cuda", rank=on_own_gpu, **wishes)
 
 
@@ -59,3 +66,56 @@ def test_a_pinned_snapshot_holds_its_own_step_and_loads_on_either_device(tmp_pat
     assert_same_result(run(tmp_path, job, ONE_PROCESS, checkpoint).results, first.results)
     again = run_on_gpus(tmp_path, with_steps(job, 0), ONE_PROCESS, checkpoint)
     assert_equal_states(again.last, checkpoint)
+
+
+def on_gpu(function, *constants):
+    return lambda *inputs: function(*(each.cuda() for each in (*inputs, *constants))).cpu()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(("heads", "size", "table_rows"), [(3, 6, 1), (20, 80, 3), (32, 128, 1)])
+def test_the_fused_kernels_give_torchs_results(dtype, heads, size, table_rows):
+    shape = 3, 17, heads, size
+    assert_same_function(
+        on_gpu(kernels.swiglu), lambda a, b: functional.silu(a) * b, dtype, shape, shape, scale=3
+    )
+    turns = (torch.arange(table_rows * 17 * size // 2).view(table_rows, 17, 1, -1) * 1j).exp()
+    tables = torch.cat([turns.real] * 2, -1), torch.cat([-turns.imag, turns.imag], -1)
+
+    def turned(heads):
+        pairs = torch.complex(*heads.chunk(2, -1)) * turns
+        return torch.cat([pairs.real, pairs.imag], -1)
+
+    assert_same_function(on_gpu(kernels.rotate, *tables), turned, dtype, shape)
+    logits = (5 * torch.randn(9, heads * size + 4001)).to("cuda", dtype)
+    peaks = logits.amax(1, keepdim=True).float()
+    powers = (logits.double() - peaks).exp()
+    torch.testing.assert_close(kernels.exponentiate(logits, peaks), powers.sum(1, True).float())
+    torch.testing.assert_close(logits, powers.to(dtype))
+
+
+def test_a_sound_gpu_passes_its_self_test():
+    check_arithmetic(torch.device("cuda"))
+
+
+def waiting_while_rank_1_hangs(where):
+    """As another thread sees it, once neither rank's host can go on."""
+    values, seen = torch.ones(8, device="cuda"), []
+    torch.cuda._sleep(1)
+    dist.all_reduce(values)
+    values.sum().item()
+    watcher = threading.Timer(1, lambda: seen.append(waits_for_peers()))
+    watcher.start()
+    if dist.get_rank() == 1 and where == "host":
+        watcher.join()
+        time.sleep(1)
+    elif dist.get_rank() == 1:
+        torch.cuda._sleep(6 * 10**9)
+    dist.all_reduce(values)
+    values.sum().item()
+    return seen
+
+
+@pytest.mark.parametrize("where", ["host", "device"])
+def test_the_rank_that_hangs_is_the_one_that_does_not_wait(where):
+    assert on_ranks(2, waiting_while_rank_1_hangs, where, backend="nccl") == [[True], [False]]
