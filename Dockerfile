@@ -1,7 +1,8 @@
 # docker build --target operator -t REGISTRY/outlast-operator:0.1.0 .
 # docker build --target train -t REGISTRY/outlast-train:0.1.0 .
 
-# Any Linux image with Python 3.11 or later and its venv module.
+# Any Linux image with Python 3.11 or later and its venv module. For GPUs it needs Python's
+# headers too, and gcc or apt.
 ARG BASE=python:3.11-slim-bookworm
 
 FROM ${BASE} AS environment
@@ -35,6 +36,9 @@ ARG PIP_EXTRA_INDEX_URL
 ARG PIP_FIND_LINKS
 COPY --from=wheel /dist/train.txt /opt/outlast/
 RUN pip install --no-cache-dir --compile -r /opt/outlast/train.txt "$TORCH"
+# A CUDA torch brings Triton, which builds its launchers with a C compiler.
+RUN ! pip show -q triton || command -v gcc || { apt-get update \
+    && apt-get install -y --no-install-recommends gcc libc6-dev && rm -r /var/lib/apt/lists/*; }
 COPY --from=wheel /dist/*.whl /opt/outlast/
 RUN pip install --no-cache-dir --compile --no-deps /opt/outlast/*.whl \
     && echo outlast:x:1000:1000::/tmp:/bin/sh >>/etc/passwd

@@ -5,7 +5,7 @@ import torch
 from torch import Tensor
 
 from outlast_core.attempt import CorruptionError
-from outlast_train.model.kernels import product
+from outlast_train.model.kernels import product, swiglu
 
 # The largest factors whose sums of `_DEPTH` products each type still holds exactly.
 _LARGEST_FACTORS = {torch.float32: 511, torch.bfloat16: 2}
@@ -38,6 +38,8 @@ def _check_elements(device: torch.device, count: int) -> None:
     _expect("a multiplication", values * values, (whole * whole).float())
     _expect("a division", (whole * 7).float() / torch.full_like(values, 7), values)
     _expect("a sum", values.view(-1, 2**11).sum(1), values.new_tensor(2**10 * (2**11 - 1)))
+    # On a GPU this also shows that Triton can compile. The gate's sigmoid rounds to 1.
+    _expect("SwiGLU", swiglu(torch.full_like(values, 64), values), values * 64)
     for pattern in (0x55, 0xAA):
         memory = torch.full((16 * count,), pattern, dtype=torch.uint8, device=device)
         _expect("a copy in memory", memory.clone(), memory.new_tensor(pattern))

@@ -1,14 +1,20 @@
 """The operations of a layer, each in the fastest form that its device has."""
 
+import math
 from collections.abc import Iterator
 from functools import cache
+from importlib.util import find_spec
 from typing import Any, cast
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
+if find_spec("triton"):
+    from outlast_train.model import fused
+
 _CACHED_VALUES = 2**19
+_LOG2_E = math.log2(math.e)
 # In fewer multiplications, oneDNN does not win back the cost of a call and of compiling a kernel.
 _ONEDNN_LEAST_WORK = 2**22
 
@@ -59,22 +65,55 @@ def accumulate(total: Tensor | None, part: Tensor) -> Tensor:
     return total
 
 
+def add_product(total: Tensor | None, left: Tensor, right: Tensor) -> Tensor:
+    """Adds `left @ right` to an fp32 sum, in place. A GPU does it within the product's kernel."""
+    if not left.is_cuda:
+        return accumulate(total, product(left, right))
+    if total is None:
+        return torch.mm(left, right, out_dtype=torch.float32)
+    return torch.addmm(total, left, right, out_dtype=torch.float32, out=total)
+
+
+def weight_gradient(weight: Tensor, left: Tensor, right: Tensor) -> Tensor | None:
+    """`left @ right` for autograd, or None once it is added to the weight's fp32 gradient."""
+    if weight.is_leaf and weight.grad is not None and weight.grad.dtype == torch.float32:
+        add_product(weight.grad, left, right)
+        return None
+    return add_product(None, left, right)
+
+
+def exponentiate(logits: Tensor, peaks: Tensor) -> Tensor:
+    """Replaces each logit with exp(logit - its row's peak), and returns the rows' fp32 sums."""
+    if logits.is_cuda:
+        return fused.exponentiate(logits, peaks)
+    sums = []
+    for block, block_peaks in in_cache(logits, peaks):
+        # On a CPU, exp2 is several times as fast as exp.
+        powers = block.float().sub_(block_peaks).mul_(_LOG2_E).exp2_()
+        sums.append(powers.sum(1, keepdim=True))
+        block.copy_(powers)
+    return torch.cat(sums)
+
+
 class _Project(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, *weights: Tensor) -> tuple[Tensor, ...]:
-        ctx.save_for_backward(hidden, *weights)
+        # Not saved: a recomputation would hand back copies, which have no gradient to add to.
+        ctx.weights = weights
+        ctx.save_for_backward(hidden)
         return tuple(product(hidden, weight.T) for weight in weights)
 
     @staticmethod
-    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, ...]:
-        hidden, *weights = ctx.saved_tensors
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        (hidden,), weights = ctx.saved_tensors, ctx.weights
         of_hidden = product(gradients[0], weights[0])
         for gradient, weight in zip(gradients[1:], weights[1:], strict=True):
             if hidden.is_cpu:
                 of_hidden += product(gradient, weight)
             else:
                 of_hidden.addmm_(gradient, weight)
-        return of_hidden, *(product(gradient.T, hidden) for gradient in gradients)
+        pairs = zip(weights, gradients, strict=True)
+        return of_hidden, *(weight_gradient(weight, each.T, hidden) for weight, each in pairs)
 
 
 def project(hidden: Tensor, *weights: Tensor) -> tuple[Tensor, ...]:
@@ -117,11 +156,13 @@ class _SwiGLU(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, gate: Tensor, up: Tensor) -> Tensor:
         ctx.save_for_backward(gate, up)
-        return functional.silu(gate).mul_(up)
+        return fused.swiglu(gate, up) if gate.is_cuda else functional.silu(gate).mul_(up)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor]:
         gate, up = ctx.saved_tensors
+        if gate.is_cuda:
+            return fused.swiglu_backward(gradient, gate, up)
         of_gate = torch.ops.aten.silu_backward(gradient, gate).mul_(up)
         return of_gate, functional.silu(gate).mul_(gradient)
 
@@ -131,6 +172,8 @@ def swiglu(gate: Tensor, up: Tensor) -> Tensor:
 
 
 def _rotated(heads: Tensor, cos: Tensor, sin: Tensor, direction: int) -> Tensor:
+    if heads.is_cuda:
+        return fused.rotate(heads, cos, sin, direction)
     first, second = heads.chunk(2, -1)
     return (heads * cos).addcmul_(torch.cat([second, first], -1), sin, value=direction)
 

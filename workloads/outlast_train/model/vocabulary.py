@@ -10,12 +10,11 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from outlast_api.architecture import Architecture
-from outlast_train.model.kernels import accumulate, in_cache, product
+from outlast_train.model.kernels import add_product, exponentiate, product
 
 # The most logits that exist at once, by whichever limit is lower.
 _CHUNK_TOKENS = 1024
 _CHUNK_BYTES = 2**28
-_LOG2_E = math.log2(math.e)
 
 
 @dataclass(frozen=True)
@@ -77,6 +76,7 @@ class _LogLikelihood(torch.autograd.Function):
     ) -> Tensor:
         # Ranks that hold a row more or less must still cut the same chunks.
         most = min(_CHUNK_TOKENS, _CHUNK_BYTES // (share.most_rows * hidden.itemsize))
+        most *= 4 if hidden.is_cuda else 1
         size = math.ceil(len(hidden) / math.ceil(len(hidden) / most))
         total = hidden.new_zeros((), dtype=torch.float64)
         hidden_gradient = torch.empty_like(hidden)
@@ -90,11 +90,11 @@ class _LogLikelihood(torch.autograd.Function):
                 # Scaling the rows of the small factors saves a pass over the logits.
                 scale = -weights[chunk, None] / sums
                 hidden_gradient[chunk] = product(logits, weight) * scale
-                part = product(logits.T, (hidden[chunk] * scale).to(hidden.dtype))
-                weight_gradient = accumulate(weight_gradient, part)
+                scaled = (hidden[chunk] * scale).to(hidden.dtype)
+                weight_gradient = add_product(weight_gradient, logits.T, scaled)
             del logits
         if weight_gradient is not None:
-            ctx.save_for_backward(hidden_gradient, weight_gradient.to(weight.dtype))
+            ctx.save_for_backward(hidden_gradient, weight_gradient)
         return total
 
     @staticmethod
@@ -116,13 +116,7 @@ def _replace_with_gradient(
     # Not gather and scatter: on a CPU, a bf16 scatter copies all the logits to fp32 and back.
     places = torch.arange(len(logits), device=logits.device)[:, None], columns[:, None]
     chosen = logits[places] - peaks
-    block_sums = []
-    for block, block_peaks in in_cache(logits, peaks):
-        # On a CPU, exp2 is several times as fast as exp.
-        powers = block.float().sub_(block_peaks).mul_(_LOG2_E).exp2_()
-        block_sums.append(powers.sum(1, keepdim=True))
-        block.copy_(powers)
-    totals = torch.stack([torch.cat(block_sums), chosen * held])
+    totals = torch.stack([exponentiate(logits, peaks), chosen * held])
     share.combine(totals, "sum")
     sums, target_logits = totals
     logits[places] = (chosen.exp() - sums * held).to(logits.dtype)

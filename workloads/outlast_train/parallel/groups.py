@@ -1,5 +1,6 @@
 """A rank's process groups."""
 
+import os
 from dataclasses import dataclass
 from datetime import timedelta
 
@@ -29,6 +30,8 @@ def join_world(store: dist.Store, rank: int, size: int, gpu: int | None) -> torc
     device = None if gpu is None else torch.device("cuda", gpu)
     if device:
         torch.cuda.set_device(device)
+        # So that torch's flight recorder tells a collective that has begun from a queued one.
+        os.environ["TORCH_NCCL_ENABLE_TIMING"] = "1"
     dist.init_process_group(
         "nccl" if device else "gloo",
         store=store,

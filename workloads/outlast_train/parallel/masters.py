@@ -1,6 +1,6 @@
 """The fp32 master weights behind a decoder, and their fp32 gradients."""
 
-from functools import partial
+from collections.abc import Mapping
 from typing import Any, Protocol, cast
 
 import torch
@@ -12,7 +12,6 @@ from torch.distributed.tensor import DTensor
 from torch.overrides import TorchFunctionMode
 
 from outlast_train.model.decoder import Decoder
-from outlast_train.model.kernels import accumulate
 from outlast_train.parallel.audit import Audit
 from outlast_train.parallel.collectives import AuditedAllGather, AuditedReduceScatter
 
@@ -36,7 +35,7 @@ class WholeMasters:
 
     def __init__(self, decoder: Decoder, device: torch.device) -> None:
         self.weights: dict[str, Tensor] = {}
-        self._gradients: dict[str, Tensor] = {}
+        self._parameters: dict[str, Tensor] = {}
         self._copies: dict[str, Tensor] = {}
         if decoder.embedding is not None:
             decoder.embedding.sparse_gradient = True
@@ -45,14 +44,11 @@ class WholeMasters:
             weight = self.weights[name] = torch.empty(shaped.shape, device=device)
             if decoder.dtype != weight.dtype and owner != "embedding":
                 weight = self._copies[name] = torch.empty_like(weight, dtype=decoder.dtype)
-            parameter = nn.Parameter(weight)
-            parameter.register_post_accumulate_grad_hook(partial(self._accumulate, name))
+            parameter = self._parameters[name] = nn.Parameter(weight)
+            if owner == "embedding":
+                parameter.register_post_accumulate_grad_hook(_make_gradient_dense)
             setattr(decoder.get_submodule(owner), attribute, parameter)
-
-    def _accumulate(self, name: str, parameter: Tensor) -> None:
-        gradient, parameter.grad = parameter.grad, None
-        assert gradient is not None
-        self._gradients[name] = accumulate(self._gradients.get(name), gradient)
+        _sum_gradients_in_fp32(decoder)
 
     def publish(self) -> None:
         for name, copy in self._copies.items():
@@ -62,7 +58,7 @@ class WholeMasters:
         """Every micro-batch is alike here."""
 
     def take_gradients(self) -> dict[str, Tensor]:
-        return {name: self._gradients.pop(name) for name in self.weights}
+        return _take_gradients(self._parameters)
 
 
 class ShardedMasters:
@@ -82,6 +78,8 @@ class ShardedMasters:
             _allocate(module, device)
             with _WithoutDetaching():
                 fully_shard(module, mesh=mesh, reshard_after_forward=False, mp_policy=policy)
+            # The gathered weights exist only once a forward pass has begun.
+            module.register_forward_pre_hook(_sum_gradients_in_fp32)
             self._units.append(cast(FSDPModule, module))
         for unit in self._units:
             unit.set_reshard_after_backward(False, recurse=False)
@@ -102,10 +100,27 @@ class ShardedMasters:
             unit.set_requires_gradient_sync(last, recurse=False)
 
     def take_gradients(self) -> dict[str, Tensor]:
-        gradients = {}
-        for name, parameter in self._parameters.items():
-            gradients[name], parameter.grad = _local(parameter.grad), None
-        return gradients
+        return {name: _local(each) for name, each in _take_gradients(self._parameters).items()}
+
+
+def _sum_gradients_in_fp32(module: nn.Module, _inputs: Any = None) -> None:
+    for parameter in module.parameters():
+        if parameter.grad_dtype != torch.float32:
+            parameter.grad_dtype = torch.float32
+
+
+def _make_gradient_dense(parameter: Tensor) -> None:
+    """Later sparse parts are then added in place, where they would pile up."""
+    assert parameter.grad is not None
+    parameter.grad = parameter.grad.to_dense()
+
+
+def _take_gradients(parameters: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    gradients = {}
+    for name, parameter in parameters.items():
+        assert parameter.grad is not None
+        gradients[name], parameter.grad = parameter.grad, None
+    return gradients
 
 
 class _WithoutDetaching(TorchFunctionMode):
@@ -127,7 +142,7 @@ def _allocate(unit: nn.Module, device: torch.device) -> None:
                 setattr(module, name, nn.Parameter(torch.empty(shaped.shape, device=device)))
 
 
-def _local(tensor: Tensor | None) -> Tensor:
+def _local(tensor: Tensor) -> Tensor:
     assert isinstance(tensor, DTensor)
     with torch.no_grad():
         return tensor.to_local().detach()
