@@ -66,6 +66,12 @@ class StepResult(Record):
     sample_digest: int
     """A checksum of the sample ids that the replicas really read, and of their rows."""
     validation_loss: float | None = None
+    reward_margin: float | None = None
+    """For DPO, the mean over the step's pairs of the chosen reply's reward less the rejected's."""
+    reward_accuracy: float | None = None
+    """For DPO, the share of the step's pairs whose chosen reply has the higher reward."""
+    validation_reward_margin: float | None = None
+    validation_reward_accuracy: float | None = None
 
 
 class SnapshotPiece(Record):
