@@ -9,7 +9,7 @@ from torch.nn import functional
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from outlast_train.model import attention as attention_module
+from outlast_train.model import context as context_module
 from outlast_train.model import kernels, vocabulary
 from outlast_train.model.attention import Attention
 from outlast_train.model.context import Context
@@ -129,7 +129,7 @@ def test_bounds_mark_each_document_and_each_row():
 
 @pytest.mark.parametrize("masked", [False, True])
 def test_the_branches_for_accelerators_agree_on_shapes(monkeypatch, masked):
-    monkeypatch.setattr(attention_module, "_has_flash_kernel", lambda *_: True)
+    monkeypatch.setattr(context_module, "_has_flash_kernel", lambda *_: True)
     with torch.device("meta"):
         decoder = Decoder(MODEL, torch.bfloat16).bfloat16()
     data = Counting().training(1, range(3))
