@@ -8,6 +8,15 @@ import typer
 JobFile = Annotated[
     Path, typer.Argument(metavar="JOB.yaml", help="The job, as YAML or JSON.", show_default=False)
 ]
+OnlyJob = Annotated[
+    str | None,
+    typer.Option(
+        "--job",
+        metavar="NAME",
+        help="Take only this job of a file that holds several, and apply --set to it alone.",
+        show_default=False,
+    ),
+]
 Overrides = Annotated[
     list[str] | None,
     typer.Option(

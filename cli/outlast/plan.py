@@ -9,7 +9,7 @@ import typer
 from outlast.extras import require_train_extra
 from outlast.options import JobFile, Overrides
 from outlast_api.errors import InputError
-from outlast_api.job import PretrainSpec
+from outlast_api.job import JobSpec
 from outlast_api.jobfile import load_job
 from outlast_api.model_spec import BYTE_TOKENIZER, ModelSpec
 from outlast_core.machine import memory_bytes
@@ -31,7 +31,7 @@ def plan(
     print(json.dumps(figures) if as_json else _table(job.spec, figures))
 
 
-def _device(spec: PretrainSpec, gpu: str | None) -> Device:
+def _device(spec: JobSpec, gpu: str | None) -> Device:
     if spec.nodes.gpus_per_node:
         return known_gpu(gpu or DEFAULT_GPU)
     if gpu:
@@ -42,7 +42,7 @@ def _device(spec: PretrainSpec, gpu: str | None) -> Device:
     return cpu_device(memory_bytes() // spec.nodes.workers)
 
 
-def _figures(spec: PretrainSpec, device: Device) -> dict[str, Any]:
+def _figures(spec: JobSpec, device: Device) -> dict[str, Any]:
     # Here, so that the other commands start without fsspec.
     from outlast_core.planning.planner import plan_layout
     from outlast_core.planning.resolve import estimate_batch_size, resolve_model, resolve_training
@@ -79,7 +79,7 @@ def _tokenizer_size(model: ModelSpec) -> int:
     return tokenizer_size(model)
 
 
-def _table(spec: PretrainSpec, figures: dict[str, Any]) -> str:
+def _table(spec: JobSpec, figures: dict[str, Any]) -> str:
     steps = f"{figures['steps']:,}" if figures["steps"] else "depend on the size of the data"
     rows = {
         "Parameters": f"{figures['parameters']:,}",

@@ -12,7 +12,7 @@ import typer
 from outlast.extras import require_train_extra
 from outlast.options import JobFile, Overrides
 from outlast_api.errors import InputError, OutlastError
-from outlast_api.job import PretrainJob
+from outlast_api.job import Job
 from outlast_api.jobfile import load_job
 from outlast_api.report import ENDED, Report
 
@@ -47,7 +47,7 @@ def run(
         raise OutlastError(report.message)
 
 
-def _follow(job: PretrainJob, metrics_port: int | None) -> Report:
+def _follow(job: Job, metrics_port: int | None) -> Report:
     from outlast.display import Display
     from outlast_runtime.local_cluster import LocalCluster
 

@@ -10,7 +10,7 @@ MAX_SOURCES = 256
 
 
 class Source(Section):
-    """Documents or token shards."""
+    """Documents or token shards; for SFTJob conversations, and for DPOJob pairs."""
 
     uri: Location
     """A file, folder or glob, as a path or any fsspec URI. A relative path starts at the job
@@ -21,7 +21,7 @@ class Source(Section):
     """This source's share of the samples, relative to the others. Give it for every source or
     for none. Default: by size."""
     text_field: Text = "text"
-    """The key or column that holds a document, in JSON lines and Parquet."""
+    """PretrainJob only. The key or column that holds a document, in JSON lines and Parquet."""
 
 
 class DataSpec(Section):
@@ -32,9 +32,10 @@ class DataSpec(Section):
     validation: Annotated[list[Source], Field(max_length=MAX_SOURCES)] = []
     """Held-out data, on which the validation loss is measured."""
     sequence_length: Annotated[Count, Field(le=1_048_576)] = 4096
-    """Tokens in one sample."""
+    """Tokens in one sample. For SFTJob and DPOJob, the most in one conversation."""
     mask_between_documents: StrictBool = False
-    """Whether a token attends only to its own document, with positions that restart in each."""
+    """PretrainJob only. Whether a token attends only to its own document, with positions that
+    restart in each. Conversations are always kept apart."""
 
     @model_validator(mode="after")
     def _check_sources(self) -> Self:

@@ -1,19 +1,29 @@
-"""The PretrainJob resource: the one source of the CRD, the defaults and the field reference."""
+"""The job resources: the one source of the CRDs, the defaults and the field reference."""
 
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import ConfigDict, Field, model_validator
 
+from outlast_api.architecture import Architecture
 from outlast_api.data_spec import DataSpec
-from outlast_api.model_spec import ModelSpec
+from outlast_api.model_spec import JobReference, Kind, ModelSpec
 from outlast_api.pod_spec import PodsSpec
 from outlast_api.quantities import Duration
 from outlast_api.schema import Count, Location, Natural, Record, Section, Text, field_error
-from outlast_api.training_spec import MAX_BATCH_SIZE, TrainingSpec
+from outlast_api.training_spec import (
+    MAX_BATCH_SIZE,
+    DPOTraining,
+    Objective,
+    TrainingSpec,
+    TuningTraining,
+)
 
 GROUP = "training.outlast.dev"
 VERSION = "v1alpha1"
 MAX_NODES = 4096
+
+ONLY_FOR_PRETRAINING = "only a PretrainJob takes this; remove it"
+ONLY_FOR_TUNING = "only an SFTJob or a DPOJob takes this; remove it"
 
 Recompute = Literal["none", "selective", "full"]
 
@@ -57,7 +67,8 @@ class ParallelismSpec(Section):
     zero: Literal[1] | None = None
     """ZeRO stage. 1 shards master weights and moments over the replicas."""
     micro_batch_size: Annotated[Count, Field(le=MAX_BATCH_SIZE)] | None = None
-    """Sequences in one forward pass."""
+    """Sequences in one forward pass. SFTJob and DPOJob pack conversations into this many times
+    sequenceLength tokens."""
     recompute: Recompute | None = None
     """Activations to compute again in the backward pass: none, the feed-forward block's, or all."""
 
@@ -79,11 +90,13 @@ class RecoverySpec(Section):
     it, and never skips a batch."""
 
 
-class PretrainSpec(Section):
-    """What to train. model, data and training define the result; the rest may change."""
+class JobSpec(Section):
+    """What all kinds share."""
+
+    objective: ClassVar[Objective]
 
     model: ModelSpec
-    """The model to train. Give either preset or shape."""
+    """The model to train. Give exactly one of preset, shape, weights and fromJob."""
     data: DataSpec
     """What the model trains on."""
     training: TrainingSpec
@@ -102,25 +115,30 @@ class PretrainSpec(Section):
     pods: PodsSpec = PodsSpec.model_construct()
     """The job's pods on Kubernetes. `outlast run` ignores this."""
 
-    def sizes_split_by_tp(self) -> dict[str, int]:
+    def sizes_split_by_tp(self, model: Architecture | None = None) -> dict[str, int]:
         """The sizes that the tensor parallel degree must divide, by field name."""
-        shape = self.model.as_preset.shape
-        return {
-            "heads": shape.heads,
-            "kvHeads": shape.kv_heads_or_default,
-            "ffnSize": shape.ffn_size_or_default,
-            "sequenceLength": self.data.sequence_length,
-        }
+        model = model or self.model.architecture()
+        sizes = {"heads": model.heads, "kvHeads": model.kv_heads, "ffnSize": model.ffn_size}
+        if self.objective == "pretrain":
+            # A packed row is padded to fit instead.
+            sizes["sequenceLength"] = self.data.sequence_length
+        return sizes
+
+    def wrong_pin(self, model: Architecture) -> tuple[str, str] | None:
+        """A field of parallelism that the model does not allow, and why."""
+        tp, pp = self.parallelism.tp or 1, self.parallelism.pp or 1
+        for name, size in self.sizes_split_by_tp(model).items():
+            if size % tp:
+                return "parallelism.tp", f"{tp} does not divide {name} ({size})"
+        if pp > model.layers:
+            return "parallelism.pp", f"{pp} stages are more than the {model.layers} layers"
+        return None
 
     @model_validator(mode="after")
     def _check_pins(self) -> Self:
+        if self.model.is_new and (wrong := self.wrong_pin(self.model.architecture())):
+            raise field_error(*wrong)
         tp, pp = self.parallelism.tp or 1, self.parallelism.pp or 1
-        for name, size in self.sizes_split_by_tp().items():
-            if size % tp:
-                raise field_error("parallelism.tp", f"{tp} does not divide {name} ({size})")
-        layers = self.model.as_preset.shape.layers
-        if pp > layers:
-            raise field_error("parallelism.pp", f"{pp} stages are more than the {layers} layers")
         workers = self.nodes.count * self.nodes.workers
         if tp * pp > workers:
             raise field_error(
@@ -130,18 +148,91 @@ class PretrainSpec(Section):
         return self
 
 
+class PretrainSpec(JobSpec):
+    """What to train. model, data and training define the result; the rest may change."""
+
+    objective: ClassVar[Objective] = "pretrain"
+
+    @model_validator(mode="after")
+    def _check_kind(self) -> Self:
+        if self.model.chat_template:
+            raise field_error("model.chatTemplate", ONLY_FOR_TUNING)
+        return self
+
+
+class TuningSpec(JobSpec):
+    """What SFTJob and DPOJob share."""
+
+    training: TuningTraining = TuningTraining.model_construct()
+    """How long and how to train. Give at most one of tokens, steps and epochs."""
+
+    @model_validator(mode="after")
+    def _check_kind(self) -> Self:
+        if self.data.mask_between_documents:
+            raise field_error("data.maskBetweenDocuments", ONLY_FOR_PRETRAINING)
+        for key, sources in ("sources", self.data.sources), ("validation", self.data.validation):
+            for index, source in enumerate(sources):
+                if source.text_field != "text":
+                    raise field_error(f"data.{key}[{index}].textField", ONLY_FOR_PRETRAINING)
+        return self
+
+
+class SFTSpec(TuningSpec):
+    """What to train. model, data and training define the result; the rest may change."""
+
+    objective: ClassVar[Objective] = "sft"
+
+
+class DPOSpec(TuningSpec):
+    """What to train. model, data and training define the result; the rest may change."""
+
+    objective: ClassVar[Objective] = "dpo"
+
+    training: DPOTraining = DPOTraining.model_construct()
+    """How long and how to train. Give at most one of tokens, steps and epochs."""
+
+
 class Metadata(Record):
     model_config = ConfigDict(extra="allow")
 
     name: Text
 
 
-class PretrainJob(Section):
-    """Trains a dense decoder from scratch."""
+class Job(Section):
+    """A resource of any kind."""
 
     api_version: Literal["training.outlast.dev/v1alpha1"]
-    kind: Literal["PretrainJob"]
+    kind: Kind
     metadata: Metadata
-    spec: PretrainSpec
+    spec: JobSpec
     # So that the output of `kubectl get -o yaml` is a job file too.
     status: dict[str, Any] | None = Field(None, exclude=True)
+
+    @property
+    def reference(self) -> JobReference:
+        return JobReference.model_construct(kind=self.kind, name=self.metadata.name)
+
+
+class PretrainJob(Job):
+    """Trains a dense decoder on text, from scratch or from given weights."""
+
+    kind: Literal["PretrainJob"]
+    spec: PretrainSpec
+
+
+class SFTJob(Job):
+    """Fine-tunes a model on the replies in conversations."""
+
+    kind: Literal["SFTJob"]
+    spec: SFTSpec
+
+
+class DPOJob(Job):
+    """Fine-tunes a model on pairs of a chosen and a rejected reply."""
+
+    kind: Literal["DPOJob"]
+    spec: DPOSpec
+
+
+KINDS: dict[str, type[Job]] = {job.__name__: job for job in (PretrainJob, SFTJob, DPOJob)}
+SPECS: dict[Objective, type[JobSpec]] = {s.objective: s for s in (PretrainSpec, SFTSpec, DPOSpec)}

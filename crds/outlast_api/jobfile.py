@@ -1,4 +1,4 @@
-"""From a job file, and the overrides on the command line, to a checked job."""
+"""From a job file, and the overrides on the command line, to checked jobs."""
 
 import glob
 import os
@@ -6,24 +6,57 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from outlast_api.chains import Link, link_jobs
 from outlast_api.data_spec import Source
 from outlast_api.errors import InputError
-from outlast_api.job import GROUP, PretrainJob, PretrainSpec
+from outlast_api.job import GROUP, KINDS, Job, JobSpec
 from outlast_api.model_spec import BYTE_TOKENIZER
 from outlast_api.overrides import apply_override
 from outlast_api.validation import parse_job
 from outlast_api.yaml_input import read_documents
 
 MAX_FILE_BYTES = 2**20
+MAX_JOBS = 100
 
 
-def load_job(path: Path, overrides: Sequence[str] = ()) -> PretrainJob:
-    """The job in a YAML or JSON file, with its local paths made absolute. Raises InputError."""
-    resource = _the_job(read_documents(_read(path), str(path)), path)
+def load_jobs(path: Path, overrides: Sequence[str] = (), only: str | None = None) -> list[Link]:
+    """The jobs in a YAML or JSON file, parents first, with their local paths made absolute.
+
+    `only` picks one job, as NAME or KIND/NAME, and keeps the overrides to it. Raises InputError.
+    """
+    resources = _job_resources(read_documents(_read(path), str(path)), path)
+    picked = resources if only is None else [_pick(resources, only, path)]
+    jobs, wanted = [], set()
+    for resource in resources:
+        is_picked = any(resource is each for each in picked)
+        try:
+            job = _checked(resource, overrides if is_picked else (), str(path.parent.resolve()))
+        except InputError as error:
+            label = f"{_label(resource)}: " if len(resources) > 1 else ""
+            raise InputError("\n".join(label + line for line in str(error).split("\n"))) from None
+        jobs.append(job)
+        wanted |= {job.reference} if is_picked else set()
+    return [link for link in link_jobs(jobs) if link.job.reference in wanted]
+
+
+def load_link(path: Path, overrides: Sequence[str] = (), only: str | None = None) -> Link:
+    """For a command that takes one job."""
+    links = load_jobs(path, overrides, only)
+    if len(links) > 1:
+        names = ", ".join(link.job.metadata.name for link in links)
+        raise InputError(f"{path}: holds {len(links)} jobs ({names}); choose one with --job NAME")
+    return links[0]
+
+
+def load_job(path: Path, overrides: Sequence[str] = ()) -> Job:
+    return load_link(path, overrides).job
+
+
+def _checked(resource: dict[str, Any], overrides: Sequence[str], folder: str) -> Job:
     for override in overrides:
         resource = apply_override(resource, override)
     job = parse_job(resource)
-    return job.model_copy(update={"spec": _anchor(job.spec, str(path.parent.resolve()))})
+    return job.model_copy(update={"spec": _anchor(job.spec, folder)})
 
 
 def _read(path: Path) -> bytes:
@@ -37,22 +70,46 @@ def _read(path: Path) -> bytes:
     return content
 
 
-def _the_job(documents: list[Any], path: Path) -> dict[str, Any]:
+def _job_resources(documents: list[Any], path: Path) -> list[dict[str, Any]]:
+    # What `kubectl get -o yaml` prints for several resources.
+    documents = [item for document in documents for item in _items(document)]
     jobs = documents if len(documents) == 1 else list(filter(_is_outlast_job, documents))
-    if len(jobs) > 1:
-        raise InputError(f"{path}: holds {len(jobs)} jobs; give each a file of its own")
+    if len(jobs) > MAX_JOBS:
+        raise InputError(f"{path}: holds {len(jobs)} jobs, and the limit is {MAX_JOBS}")
     if not jobs or not isinstance(jobs[0], dict):
         raise InputError(f"{path}: holds no job; expected apiVersion, kind, metadata and spec")
-    return jobs[0]
+    return jobs
+
+
+def _items(document: Any) -> list[Any]:
+    match document:
+        case {"kind": "List", "items": list(items)}:
+            return items
+    return [document]
+
+
+def _label(resource: dict[str, Any]) -> str:
+    """KIND/NAME, of a resource that has not been checked."""
+    metadata = resource.get("metadata")
+    name = metadata.get("name") if isinstance(metadata, dict) else None
+    return f"{resource.get('kind')!s:.80}/{name!s:.253}"
+
+
+def _pick(resources: list[dict[str, Any]], only: str, path: Path) -> dict[str, Any]:
+    found = [each for each in resources if only in (_label(each), _label(each).partition("/")[2])]
+    if len(found) != 1:
+        choices = ", ".join(map(_label, found or resources))
+        raise InputError(f"--job {only:.253}: expected one of the jobs in {path}: {choices}")
+    return found[0]
 
 
 def _is_outlast_job(document: Any) -> bool:
     if not isinstance(document, dict):
         return False
-    return document.get("kind") == "PretrainJob" or GROUP in str(document.get("apiVersion"))
+    return str(document.get("kind")) in KINDS or GROUP in str(document.get("apiVersion"))
 
 
-def _anchor(spec: PretrainSpec, folder: str) -> PretrainSpec:
+def _anchor(spec: JobSpec, folder: str) -> JobSpec:
     data = {
         key: [
             _anchor_source(source, folder, f"spec.data.{key}[{index}].uri")
@@ -60,12 +117,14 @@ def _anchor(spec: PretrainSpec, folder: str) -> PretrainSpec:
         ]
         for key in ("sources", "validation")
     }
-    tokenizer = spec.model.tokenizer
+    tokenizer, weights = spec.model.tokenizer, spec.model.weights
     if tokenizer and tokenizer != BYTE_TOKENIZER:
         tokenizer = _absolute(tokenizer, folder, "spec.model.tokenizer")
+    if weights:
+        weights = _absolute(weights, folder, "spec.model.weights")
     return spec.model_copy(
         update={
-            "model": spec.model.model_copy(update={"tokenizer": tokenizer}),
+            "model": spec.model.model_copy(update={"tokenizer": tokenizer, "weights": weights}),
             "data": spec.data.model_copy(update=data),
             "output": _absolute(spec.output, folder, "spec.output"),
         }

@@ -1,4 +1,4 @@
-"""`spec.model`: a preset or a shape, and the tokenizer."""
+"""`spec.model`: where the weights come from, and the tokenizer."""
 
 from dataclasses import dataclass
 from typing import Annotated, Literal, Self
@@ -9,6 +9,10 @@ from outlast_api.architecture import Architecture
 from outlast_api.schema import Count, Location, Number, Section, Text, field_error
 
 BYTE_TOKENIZER = "bytes"
+HUB_SCHEME = "hf://"
+MAX_TEMPLATE_LENGTH = 65_536
+
+Kind = Literal["PretrainJob", "SFTJob", "DPOJob"]
 
 
 def _round_up(value: int, multiple: int) -> int:
@@ -77,30 +81,63 @@ PRESETS: dict[PresetName, Preset] = {
 }
 
 
+class JobReference(Section):
+    """Another job in the same namespace, or for `outlast run` in the same file."""
+
+    kind: Kind
+    """Its kind."""
+    name: Annotated[str, Field(min_length=1, max_length=253)]
+    """Its metadata.name."""
+
+    def __str__(self) -> str:
+        return f"{self.kind} {self.name}"
+
+
+SETTINGS_OF_NEW_MODELS = ("rope_base", "norm_epsilon", "init_std")
+
+
 class ModelSpec(Section):
-    """The model to train. Give either preset or shape."""
+    """The model to train. Give exactly one of preset, shape, weights and fromJob."""
 
     preset: PresetName | None = None
-    """A named shape. The DeepSeek presets also bring their batch size and learning rate."""
+    """A named shape, with random weights. The DeepSeek presets also bring their batch size and
+    learning rate for pretraining."""
     shape: Shape | None = None
-    """The sizes of a model of your own."""
+    """The sizes of a model of your own, with random weights."""
+    weights: Location | None = None
+    """A model to start from: hf://ORG/NAME, a Hugging Face folder, or a job's output or
+    checkpoint. A relative path starts at the job file's folder."""
+    from_job: JobReference | None = None
+    """A job whose finished model to start from. This job waits until that one has succeeded."""
     tokenizer: Location | None = None
-    """A tokenizer.json, a folder that holds one, or `bytes`, which needs no file. Default:
-    `bytes` for text, and none for token shards."""
+    """A tokenizer.json, a folder that holds one, or `bytes`, which needs no file. Default: that
+    of the weights; without weights, `bytes` for text and none for token shards."""
     end_token: Text | None = None
     """The token that ends each document. Default: the tokenizer's own."""
+    chat_template: Annotated[str, Field(min_length=1, max_length=MAX_TEMPLATE_LENGTH)] | None = None
+    """SFTJob and DPOJob only. The text of a Jinja chat template, as `transformers` takes it.
+    Default: the model's own, else DeepSeek LLM's."""
     rope_base: Annotated[Number, Field(gt=1)] = 10000.0
-    """Base of the rotary position embedding."""
+    """Base of the rotary position embedding, for a preset or shape."""
     norm_epsilon: Annotated[Number, Field(gt=0)] = 1e-6
-    """Epsilon of RMSNorm."""
+    """Epsilon of RMSNorm, for a preset or shape."""
     init_std: Annotated[Number, Field(gt=0)] = 0.006
-    """Standard deviation of the initial weights."""
+    """Standard deviation of the initial weights, for a preset or shape."""
 
     @model_validator(mode="after")
     def _check_one_origin(self) -> Self:
-        if (self.preset is None) == (self.shape is None):
-            raise ValueError("give exactly one of preset and shape")
+        if [self.preset, self.shape, self.weights, self.from_job].count(None) != 3:
+            raise ValueError("give exactly one of preset, shape, weights and fromJob")
+        for name in () if self.is_new else SETTINGS_OF_NEW_MODELS:
+            field = type(self).model_fields[name]
+            if getattr(self, name) != field.default:
+                raise field_error(str(field.alias), "comes with the weights; remove it")
         return self
+
+    @property
+    def is_new(self) -> bool:
+        """Whether the weights start at random. Only then does the spec hold the model's sizes."""
+        return self.weights is None and self.from_job is None
 
     @property
     def as_preset(self) -> Preset:

@@ -1,7 +1,7 @@
 """`spec.training`: the length of the run, its schedule and its optimizer."""
 
 from itertools import pairwise
-from typing import Annotated, Literal, Self
+from typing import Annotated, ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
 
@@ -10,6 +10,8 @@ from outlast_api.schema import Count, Natural, Number, Section, field_error
 
 MAX_BATCH_SIZE = 1_048_576
 
+Objective = Literal["pretrain", "sft", "dpo"]
+ScheduleType = Literal["multiStep", "cosine", "constant"]
 Precision = Literal["bf16", "fp32"]
 Share = Annotated[Number, Field(ge=0, le=1)]
 Beta = Annotated[Number, Field(ge=0, lt=1)]
@@ -27,7 +29,7 @@ class DecayPoint(Section):
 class Schedule(Section):
     """How the learning rate moves from step to step."""
 
-    type: Literal["multiStep", "cosine", "constant"] = "multiStep"
+    type: ScheduleType = "multiStep"
     """What follows the warm-up."""
     warmup_steps: Annotated[Natural, Field(le=10**9)] | None = None
     """Steps of linear warm-up. Default: 2000, or a tenth of a run shorter than 20,000 steps."""
@@ -73,6 +75,8 @@ class TrainingPhase(Section):
 class TrainingSpec(Section):
     """How long and how to train. Give exactly one of tokens, steps and epochs."""
 
+    needs_length: ClassVar[bool] = True
+
     tokens: Tokens | None = None
     """Tokens to train on, rounded up to whole steps. K, M, B and T are powers of 1,000."""
     steps: Annotated[Count, Field(le=10**9)] | None = None
@@ -98,10 +102,44 @@ class TrainingSpec(Section):
     """Steps between two measurements of the validation loss; the last step has one too.
     Default: a tenth of the run, and at most 1000."""
     validation_samples: Annotated[Count, Field(le=MAX_BATCH_SIZE)] | None = None
-    """Sequences in one measurement, always the same ones. Default: one global batch."""
+    """Samples in one measurement, always the same ones. Default: one global batch."""
 
     @model_validator(mode="after")
     def _check_one_length(self) -> Self:
-        if [self.tokens, self.steps, self.epochs].count(None) != 2:
-            raise ValueError("give exactly one of tokens, steps and epochs")
+        given = 3 - [self.tokens, self.steps, self.epochs].count(None)
+        if given > 1 or (self.needs_length and not given):
+            how_many = "exactly" if self.needs_length else "at most"
+            raise ValueError(f"give {how_many} one of tokens, steps and epochs")
         return self
+
+
+class TuningSchedule(Schedule):
+    """How the learning rate moves from step to step."""
+
+    type: ScheduleType = "cosine"
+    """What follows the warm-up."""
+
+
+class TuningTraining(TrainingSpec):
+    """How long and how to train. Give at most one of tokens, steps and epochs."""
+
+    needs_length: ClassVar[bool] = False
+
+    epochs: Annotated[Number, Field(gt=0, le=10**6)] | None = None
+    """The length as a multiple of the size of all sources, rounded up to whole steps. Default:
+    for SFTJob 4, or 2 from 20B parameters on; for DPOJob 1."""
+    global_batch_size: Annotated[Count, Field(le=MAX_BATCH_SIZE)] | None = None
+    """Conversations or pairs in a step, on any number of nodes. Default: 128 for SFTJob and 512
+    for DPOJob, or as few as 8 if the run would otherwise have under 100 steps."""
+    learning_rate: Annotated[Number, Field(gt=0)] | None = None
+    """The peak learning rate. Default: for SFTJob 1e-5, or 5e-6 from 20B parameters on; for
+    DPOJob 5e-6."""
+    schedule: TuningSchedule = TuningSchedule.model_construct()
+    """How the learning rate moves from step to step."""
+
+
+class DPOTraining(TuningTraining):
+    """How long and how to train. Give at most one of tokens, steps and epochs."""
+
+    beta: Annotated[Number, Field(gt=0)] = 0.1
+    """The scale of DPO's reward. A larger one keeps the model nearer to its starting weights."""

@@ -6,17 +6,19 @@ from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
 from outlast_api.errors import InputError
-from outlast_api.job import PretrainJob
+from outlast_api.job import KINDS, Job
 
 
-def parse_job(resource: Any) -> PretrainJob:
+def parse_job(resource: Any) -> Job:
     """Raises InputError, with one line for each wrong field."""
     kind = resource.get("kind") if isinstance(resource, dict) else None
-    if kind not in (None, "PretrainJob"):
+    if kind is not None and str(kind) not in KINDS:
         # Its fields would only add errors that say nothing.
-        raise InputError(f"kind: {kind!s:.80} is not supported; expected PretrainJob")
+        raise InputError(f"kind: {kind!s:.80} is not supported; expected {', '.join(KINDS)}")
+    if kind is None and isinstance(resource, dict):
+        raise InputError(f"kind: is required; expected {', '.join(KINDS)}")
     try:
-        return PretrainJob.model_validate(resource)
+        return KINDS.get(str(kind), Job).model_validate(resource)
     except ValidationError as error:
         raise InputError("\n".join(map(_describe, error.errors()))) from None
 

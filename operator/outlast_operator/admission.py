@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pathlib import PurePosixPath
 
 from outlast_api.errors import InputError
-from outlast_api.job import PretrainJob, PretrainSpec
+from outlast_api.job import Job, JobSpec
 from outlast_api.model_spec import BYTE_TOKENIZER
 from outlast_api.validation import parse_job
 from outlast_operator.identity import Json
@@ -17,7 +17,7 @@ MAX_JOB_BYTES = 120_000
 _SHORT_LIVED_VOLUMES = {"emptyDir", "ephemeral", "configMap", "secret", "projected", "downwardAPI"}
 
 
-def read_job(resource: Json) -> PretrainJob:
+def read_job(resource: Json) -> Job:
     """Raises InputError. The result has none of the metadata that Kubernetes adds."""
     essence = {key: resource[key] for key in ("apiVersion", "kind", "spec")}
     job = parse_job(essence | {"metadata": {"name": resource["metadata"]["name"]}})
@@ -54,7 +54,7 @@ def check_pods(factory: PodFactory) -> None:
             )
 
 
-def _uris(spec: PretrainSpec) -> Iterator[tuple[str, str]]:
+def _uris(spec: JobSpec) -> Iterator[tuple[str, str]]:
     yield "spec.output", spec.output
     if spec.model.tokenizer not in (None, BYTE_TOKENIZER):
         yield "spec.model.tokenizer", str(spec.model.tokenizer)

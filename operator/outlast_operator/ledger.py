@@ -2,7 +2,7 @@
 
 from datetime import timedelta
 
-from outlast_api.job import PretrainJob
+from outlast_api.job import Job
 from outlast_api.report import Notice, Report
 from outlast_api.status import JobStatus, Ledger
 from outlast_operator.identity import digest
@@ -18,7 +18,7 @@ _FORGIVEN = {"failures": 0, "stalls": 0}
 
 
 def with_revision(
-    ledger: Ledger, seen: Observation, job: PretrainJob, settings: OperatorSettings
+    ledger: Ledger, seen: Observation, job: Job, settings: OperatorSettings
 ) -> Ledger:
     """A job keeps the chart's defaults until its own spec changes in more than its size."""
     # Without defaults, so that a field added by a newer operator restarts nothing.

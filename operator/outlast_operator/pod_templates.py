@@ -8,7 +8,7 @@ from typing import Any
 from kubernetes.utils import parse_quantity
 
 from outlast_api import launch
-from outlast_api.job import NodesSpec, PretrainJob
+from outlast_api.job import Job, NodesSpec
 from outlast_api.pod_spec import CONTAINER, PodsSpec
 from outlast_api.status import Ledger
 from outlast_operator.identity import AVOIDS_ANNOTATION, REVISION_LABEL, Identity, Json, Role
@@ -27,7 +27,7 @@ _REQUIRED = "requiredDuringSchedulingIgnoredDuringExecution"
 @dataclass(frozen=True)
 class PodFactory:
     identity: Identity
-    job: PretrainJob
+    job: Job
     ledger: Ledger
     checkpoint_seen: int | None = None
     quarantined: tuple[str, ...] = ()

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field, replace
 from datetime import timedelta
 
 from outlast_api.errors import InputError
-from outlast_api.job import NodesSpec, PretrainJob
+from outlast_api.job import Job, NodesSpec
 from outlast_api.quantities import parse_seconds
 from outlast_api.report import ClusterView, Phase
 from outlast_api.status import FINAL_PHASES, JobStatus, Ledger
@@ -134,7 +134,7 @@ def _end(
 def _carry_on(
     seen: Observation,
     status: JobStatus,
-    job: PretrainJob,
+    job: Job,
     events: list[Json],
     settings: OperatorSettings,
 ) -> Decision:

@@ -16,7 +16,7 @@ from typing import Self
 
 from outlast_api import launch
 from outlast_api.errors import InputError, OutlastError
-from outlast_api.job import PretrainJob
+from outlast_api.job import Job
 from outlast_api.report import ENDED, ClusterView, Report
 from outlast_runtime import processes
 
@@ -40,7 +40,7 @@ class LocalClusterError(OutlastError):
 class LocalCluster:
     """A node that dies is replaced only if the job cannot go on without it."""
 
-    def __init__(self, job: PretrainJob, metrics_port: int | None = None) -> None:
+    def __init__(self, job: Job, metrics_port: int | None = None) -> None:
         self._nodes_spec = nodes = job.spec.nodes
         self._places = nodes.count + nodes.spares
         if self._places * nodes.workers > _MAX_WORKERS:

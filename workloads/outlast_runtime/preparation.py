@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from outlast_api.errors import InputError
-from outlast_api.job import PretrainSpec
+from outlast_api.job import JobSpec
 from outlast_api.pod_spec import PodsSpec
 from outlast_core import storage
 from outlast_core.data.changes import check_unchanged
@@ -14,7 +14,7 @@ from outlast_corpus.prepare import prepare_data
 
 
 def prepare_output(
-    spec: PretrainSpec, progress: Callable[[str], None], checkpoint_seen: int | None = None
+    spec: JobSpec, progress: Callable[[str], None], checkpoint_seen: int | None = None
 ) -> RunLog:
     """Raises InputError, and then has changed nothing that the output held."""
     try:
@@ -38,6 +38,6 @@ def prepare_output(
         raise
 
 
-def unusable(spec: PretrainSpec, error: Exception) -> InputError:
+def unusable(spec: JobSpec, error: Exception) -> InputError:
     field = "spec.output" if str(error).startswith(spec.output) else "spec.data"
     return InputError(f"{field}: cannot use {error}")

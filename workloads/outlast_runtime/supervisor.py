@@ -9,7 +9,7 @@ import uuid
 from functools import partial
 
 from outlast_api.errors import InputError
-from outlast_api.job import PretrainSpec
+from outlast_api.job import JobSpec
 from outlast_api.launch import HeadSettings
 from outlast_api.report import ClusterView, Phase, Report
 from outlast_api.validation import parse_job
@@ -114,7 +114,7 @@ class Supervisor:
             await self._run.run()
             ray_head.cancel()
 
-    async def _prepare(self, spec: PretrainSpec) -> RunLog:
+    async def _prepare(self, spec: JobSpec) -> RunLog:
         first_delay = 0.0
 
         def progress(message: str) -> None:
@@ -134,7 +134,7 @@ class Supervisor:
         prepare = partial(prepare_output, spec, progress, self.settings.checkpoint_seen)
         return await until_stored(prepare, delayed)
 
-    async def _keep_ray_head(self, spec: PretrainSpec, run_log: RunLog) -> None:
+    async def _keep_ray_head(self, spec: JobSpec, run_log: RunLog) -> None:
         settings = self.settings
         address, folder = host_and_port(settings.address, settings.ray_port), new_folder()
         ray = RayProcess(

@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable
 from functools import partial
 
-from outlast_api.job import PretrainSpec
+from outlast_api.job import JobSpec
 from outlast_api.quantities import parse_seconds
 from outlast_api.report import ClusterView
 from outlast_core import storage
@@ -44,7 +44,7 @@ def _now() -> float:
 
 class TrainingRun:
     def __init__(
-        self, spec: PretrainSpec, writer: RunWriter, past: Past, progress: Progress, token: str
+        self, spec: JobSpec, writer: RunWriter, past: Past, progress: Progress, token: str
     ) -> None:
         self._writer, self._progress = writer, progress
         self._agents = AgentLinks(writer, spec.nodes.workers, token)

@@ -4,7 +4,7 @@ import os
 import uuid
 
 from outlast_api.errors import InputError
-from outlast_api.job import PretrainSpec
+from outlast_api.job import JobSpec
 from outlast_core import storage
 from outlast_core.output.log import RunLog
 from outlast_core.planning.identity import first_difference
@@ -12,7 +12,7 @@ from outlast_core.planning.identity import first_difference
 _RESULT_FOLDERS = ("checkpoints", "history", "model")
 
 
-def check_same_job(log: RunLog, spec: PretrainSpec, checkpoint_seen: int | None = None) -> None:
+def check_same_job(log: RunLog, spec: JobSpec, checkpoint_seen: int | None = None) -> None:
     """Refuses an output that holds anything else than this job's own progress."""
     if log.creation:
         if difference := first_difference(log.creation.spec, spec):

@@ -4,12 +4,12 @@ import re
 import time
 import uuid
 from concurrent.futures import ThreadPoolExecutor
-from typing import Annotated, Literal, NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple
 
-from pydantic import Field, ValidationError
+from pydantic import Field, SerializeAsAny, ValidationError, ValidationInfo, field_validator
 
 from outlast_api.errors import InputError, OutlastError
-from outlast_api.job import PretrainSpec
+from outlast_api.job import SPECS, JobSpec
 from outlast_api.schema import Record
 from outlast_api.training_spec import TrainingPhase
 from outlast_core import storage
@@ -43,8 +43,16 @@ class CheckpointId(NamedTuple):
 
 class Creation(Record):
     kind: Literal["create"] = "create"
-    spec: PretrainSpec
     job: ResolvedJob
+    spec: SerializeAsAny[JobSpec]
+    parent: str | None = None
+    """For `model.fromJob`, the `fingerprint` of that job."""
+
+    @field_validator("spec", mode="before")
+    @classmethod
+    def _as_its_kind(cls, spec: Any, info: ValidationInfo) -> Any:
+        job = info.data.get("job")
+        return SPECS[job.objective].model_validate(spec) if job else spec
 
 
 class Claim(Record):

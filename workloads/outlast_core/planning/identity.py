@@ -4,17 +4,17 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
-from outlast_api.job import PretrainSpec
+from outlast_api.job import JobSpec
 
 _LABELS = {"__all__": {"name"}}
 
 
-def first_difference(stored: PretrainSpec, given: PretrainSpec) -> str | None:
+def first_difference(stored: JobSpec, given: JobSpec) -> str | None:
     """A sentence on the first result-defining field that differs, or None if there is none."""
     return next(_differences("spec", _defining(stored), _defining(given)), None)
 
 
-def _defining(spec: PretrainSpec) -> dict[str, Any]:
+def _defining(spec: JobSpec) -> dict[str, Any]:
     return spec.model_dump(
         mode="json",
         include={"model", "data", "training"},

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from outlast_api.architecture import Architecture
 from outlast_api.errors import InputError
-from outlast_api.job import MAX_NODES, ParallelismSpec, PretrainSpec
+from outlast_api.job import MAX_NODES, JobSpec, ParallelismSpec
 from outlast_api.schema import Record
 from outlast_core.planning.candidates import Candidates
 from outlast_core.planning.devices import Device
@@ -32,7 +32,7 @@ class Plan(Record):
 
 
 def plan_layout(
-    spec: PretrainSpec, model: Architecture, global_batch_size: int, nodes: int, device: Device
+    spec: JobSpec, model: Architecture, global_batch_size: int, nodes: int, device: Device
 ) -> Plan:
     """The best layout on at most `nodes` nodes, whatever spec.nodes.count and min say."""
     per_node = spec.nodes.workers
@@ -45,7 +45,9 @@ def plan_layout(
         workers_per_node=per_node,
         mask_between_documents=spec.data.mask_between_documents,
     )
-    candidates = Candidates(work, spec.parallelism, math.gcd(*spec.sizes_split_by_tp().values()))
+    candidates = Candidates(
+        work, spec.parallelism, math.gcd(*spec.sizes_split_by_tp(model).values())
+    )
     layout = _best(candidates, nodes)
     if layout is None:
         raise NothingFitsError(f"{_shortage(candidates, nodes)}; {_remedy(candidates, nodes)}")

@@ -5,7 +5,7 @@ from fractions import Fraction
 
 from outlast_api.architecture import Architecture
 from outlast_api.errors import InputError
-from outlast_api.job import PretrainSpec
+from outlast_api.job import JobSpec
 from outlast_api.training_spec import MAX_BATCH_SIZE
 from outlast_core.data.prepared import PreparedData
 from outlast_core.planning import scaling_laws
@@ -17,12 +17,12 @@ _SMALLEST_DEFAULT_BATCH = 8
 _FEWEST_DEFAULT_STEPS = 100
 
 
-def resolve_job(spec: PretrainSpec, data: PreparedData) -> ResolvedJob:
+def resolve_job(spec: JobSpec, data: PreparedData) -> ResolvedJob:
     model = resolve_model(spec, data.tokenizer.size if data.tokenizer else 0)
     return ResolvedJob(model=model, data=data, training=resolve_training(spec, model, data.samples))
 
 
-def resolve_model(spec: PretrainSpec, tokenizer_size: int) -> Architecture:
+def resolve_model(spec: JobSpec, tokenizer_size: int) -> Architecture:
     """`tokenizer_size` is 0 for a job without a tokenizer."""
     model = spec.model.architecture(tokenizer_size)
     if not model.vocab_size:
@@ -40,7 +40,7 @@ def resolve_model(spec: PretrainSpec, tokenizer_size: int) -> Architecture:
 
 
 def resolve_training(
-    spec: PretrainSpec, model: Architecture, epoch_samples: int | None
+    spec: JobSpec, model: Architecture, epoch_samples: int | None
 ) -> ResolvedTraining:
     """`epoch_samples` may be None unless the length is in epochs; see `estimate_batch_size`."""
     training = spec.training
@@ -68,7 +68,7 @@ def resolve_training(
     )
 
 
-def estimate_batch_size(spec: PretrainSpec, model: Architecture) -> int:
+def estimate_batch_size(spec: JobSpec, model: Architecture) -> int:
     """The global batch, without reading data.
 
     It is exact unless the length is in epochs and the batch is left to the scaling law. Then it
@@ -77,7 +77,7 @@ def estimate_batch_size(spec: PretrainSpec, model: Architecture) -> int:
     return _batch_size(spec, model, _samples(spec, None))
 
 
-def _samples(spec: PretrainSpec, epoch_samples: int | None) -> Fraction | None:
+def _samples(spec: JobSpec, epoch_samples: int | None) -> Fraction | None:
     """The length of the run in sequences, where that does not depend on the batch."""
     if spec.training.tokens:
         return Fraction(spec.training.tokens, spec.data.sequence_length)
@@ -87,7 +87,7 @@ def _samples(spec: PretrainSpec, epoch_samples: int | None) -> Fraction | None:
     return None
 
 
-def _batch_size(spec: PretrainSpec, model: Architecture, samples: Fraction | None) -> int:
+def _batch_size(spec: JobSpec, model: Architecture, samples: Fraction | None) -> int:
     if given := spec.training.global_batch_size or spec.model.as_preset.global_batch_size:
         return given
     length = spec.data.sequence_length
@@ -101,7 +101,7 @@ def _batch_size(spec: PretrainSpec, model: Architecture, samples: Fraction | Non
     return max(1, min(size, samples // _FEWEST_DEFAULT_STEPS)) if samples else size
 
 
-def _learning_rate(spec: PretrainSpec, model: Architecture, samples: int) -> float:
+def _learning_rate(spec: JobSpec, model: Architecture, samples: int) -> float:
     if given := spec.training.learning_rate or spec.model.as_preset.learning_rate:
         return given
     length = spec.data.sequence_length

@@ -5,7 +5,7 @@ from fractions import Fraction
 
 from outlast_api.architecture import Architecture
 from outlast_api.schema import Record
-from outlast_api.training_spec import Optimizer, Precision, Schedule, TrainingPhase
+from outlast_api.training_spec import Objective, Optimizer, Precision, Schedule, TrainingPhase
 from outlast_core.data.prepared import PreparedData
 
 
@@ -21,6 +21,8 @@ class ResolvedTraining(Record):
     validation_every: int
     validation_samples: int
     phases: list[TrainingPhase] = []
+    beta: float = 0.1
+    """Only DPO reads it."""
 
     def batch_at(self, step: int) -> int:
         """The number of the batch that a step trains on."""
@@ -47,3 +49,4 @@ class ResolvedJob(Record):
     model: Architecture
     data: PreparedData
     training: ResolvedTraining
+    objective: Objective = "pretrain"

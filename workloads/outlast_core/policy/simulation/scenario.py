@@ -6,7 +6,7 @@ from functools import cached_property, partial
 from itertools import accumulate, pairwise
 from typing import NamedTuple
 
-from outlast_api.job import PretrainSpec
+from outlast_api.job import JobSpec
 from outlast_core.planning.devices import DEFAULT_GPU, Device, known_gpu
 from outlast_core.planning.planner import Plan, plan_layout
 from outlast_core.planning.resolve import estimate_batch_size, resolve_model
@@ -27,7 +27,7 @@ class Outcome(NamedTuple):
 
 
 class Job:
-    def __init__(self, spec: PretrainSpec, device: Device | None = None) -> None:
+    def __init__(self, spec: JobSpec, device: Device | None = None) -> None:
         model = resolve_model(spec, 0)
         self.spec, self.device = spec, device or known_gpu(DEFAULT_GPU)
         self.state_bytes = _STATE_BYTES_PER_PARAMETER * model.parameters
