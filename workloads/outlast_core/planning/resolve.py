@@ -10,6 +10,8 @@ from outlast_api.training_spec import MAX_BATCH_SIZE
 from outlast_core.data.prepared import PreparedData
 from outlast_core.planning import scaling_laws
 from outlast_core.planning.resolved import ResolvedJob, ResolvedTraining
+from outlast_core.weights.config import check_window
+from outlast_core.weights.pinning import Pinned
 
 # Far below the range they were fitted on, the laws give batches too small to share between
 # nodes, or runs of a handful of steps.
@@ -17,13 +19,23 @@ _SMALLEST_DEFAULT_BATCH = 8
 _FEWEST_DEFAULT_STEPS = 100
 
 
-def resolve_job(spec: JobSpec, data: PreparedData) -> ResolvedJob:
-    model = resolve_model(spec, data.tokenizer.size if data.tokenizer else 0)
-    return ResolvedJob(model=model, data=data, training=resolve_training(spec, model, data.samples))
+def resolve_job(spec: JobSpec, data: PreparedData, origin: Pinned | None = None) -> ResolvedJob:
+    """`origin` is what `pin_origin` gives."""
+    model = resolve_model(spec, data.tokenizer.size if data.tokenizer else 0, origin)
+    return ResolvedJob(
+        model=model,
+        data=data,
+        training=resolve_training(spec, model, data.samples),
+        objective=spec.objective,
+        weights=origin.source if origin else None,
+    )
 
 
-def resolve_model(spec: JobSpec, tokenizer_size: int) -> Architecture:
+def resolve_model(spec: JobSpec, tokenizer_size: int, origin: Pinned | None = None) -> Architecture:
     """`tokenizer_size` is 0 for a job without a tokenizer."""
+    if origin:
+        check_given_model(spec, origin.model, tokenizer_size)
+        return origin.model
     model = spec.model.architecture(tokenizer_size)
     if not model.vocab_size:
         raise InputError(
@@ -37,6 +49,18 @@ def resolve_model(spec: JobSpec, tokenizer_size: int) -> Architecture:
             f"for the tokenizer's {tokenizer_size} tokens"
         )
     return model
+
+
+def check_given_model(spec: JobSpec, model: Architecture, tokenizer_size: int = 0) -> None:
+    """What a spec with `weights` or `fromJob` could not check, as it lacks the model's sizes."""
+    check_window(model, spec.data.sequence_length)
+    if wrong := spec.wrong_pin(model):
+        raise InputError("spec.{}: {}".format(*wrong))
+    if model.vocab_size < tokenizer_size:
+        raise InputError(
+            f"spec.model.tokenizer: it has {tokenizer_size} tokens, and the weights have a "
+            f"vocabulary of {model.vocab_size}; name the tokenizer that they were trained with"
+        )
 
 
 def resolve_training(

@@ -7,6 +7,7 @@ from outlast_api.architecture import Architecture
 from outlast_api.schema import Record
 from outlast_api.training_spec import Objective, Optimizer, Precision, Schedule, TrainingPhase
 from outlast_core.data.prepared import PreparedData
+from outlast_core.weights.source import WeightsSource
 
 
 class ResolvedTraining(Record):
@@ -50,3 +51,5 @@ class ResolvedJob(Record):
     data: PreparedData
     training: ResolvedTraining
     objective: Objective = "pretrain"
+    weights: WeightsSource | None = None
+    """None for a model that starts from random weights."""

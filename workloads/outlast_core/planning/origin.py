@@ -1,0 +1,23 @@
+"""The weights that a spec starts from, whichever way it names them."""
+
+from outlast_api.chains import FIELD
+from outlast_api.errors import InputError
+from outlast_api.job import JobSpec
+from outlast_core.output.checks import is_complete
+from outlast_core.output.log import RunLog
+from outlast_core.weights.pinning import Pinned, pin_weights
+
+
+def pin_origin(spec: JobSpec, parent_output: str | None = None) -> Pinned | None:
+    """None for a model with random weights. `parent_output` is that of `model.fromJob`."""
+    parent = spec.model.from_job
+    if parent is None:
+        return pin_weights(spec.model.weights) if spec.model.weights else None
+    if parent_output is None:
+        raise InputError(
+            f"{FIELD}: {parent} is missing; put it in the same file, or name its output in "
+            "spec.model.weights"
+        )
+    if not is_complete(RunLog(parent_output)):
+        raise InputError(f"{FIELD}: {parent} has no finished model in {parent_output}; run it")
+    return pin_weights(parent_output, FIELD)
