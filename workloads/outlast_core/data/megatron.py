@@ -120,6 +120,15 @@ class Index:
         if size != self._documents.end:
             raise self._bad(f"it has {size:,} bytes, and its header says {self._documents.end:,}")
 
+    @property
+    def sequences(self) -> int:
+        return self._lengths.count
+
+    def sequence_starts(self, first: int, stop: int) -> NDArray[np.int64]:
+        """The first token of each sequence from `first` to below `stop` that there is."""
+        width: int = self.dtype.itemsize
+        return self._offsets.slice(first, stop) // width
+
     def bin_size(self) -> int:
         """The size in bytes that the .bin must have."""
         count = self._lengths.count

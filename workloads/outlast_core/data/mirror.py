@@ -66,4 +66,4 @@ def _copy(shard: Shard, output: str, prefix: Path) -> Shard:
             copy.writelines(blocks(uri))
         check_version(uri, recorded, current_version(uri))
         versions.append(current_version(copy.name))
-    return Shard(prefix=str(prefix), tokens=shard.tokens, bin=versions[0], idx=versions[1])
+    return shard.model_copy(update={"prefix": str(prefix), "bin": versions[0], "idx": versions[1]})

@@ -1,6 +1,7 @@
 """A job's data once it is listed, checked and tokenised. Recorded in the output."""
 
 import os
+from collections import Counter
 
 from outlast_api.schema import Record
 from outlast_core import storage
@@ -12,6 +13,8 @@ class TokenizerInfo(Record):
     size: int
     begin_id: int | None
     end_id: int
+    stop_ids: list[int] = []
+    """The tokens that end a reply, the chat template's first. If none, `end_id` does."""
 
 
 class Version(Record):
@@ -32,6 +35,8 @@ class Shard(Record):
     tokens: int
     bin: Version
     idx: Version
+    samples: int | None = None
+    """How many conversations or pairs it holds. None for text, which is cut into samples."""
 
     @property
     def is_own(self) -> bool:
@@ -52,6 +57,8 @@ class Part(Record):
     chunks: int = 0
     """How many chunks of text the shards hold, which is where tokenising resumes."""
     complete: bool = False
+    outcomes: dict[str, int] = {}
+    """How many records were dropped or cut so far, by reason."""
 
 
 class PreparedSource(Record):
@@ -64,13 +71,19 @@ class PreparedSource(Record):
     shards: list[Shard]
     parts: list[str] = []
     """Where each `Part` of a text source is recorded, relative to the output."""
+    dropped: dict[str, int] = {}
+    """How many records give no sample, by reason."""
+    cut: dict[str, int] = {}
+    """How many samples lost their end to the sequence length, by reason."""
 
     @property
     def tokens(self) -> int:
         return sum(shard.tokens for shard in self.shards)
 
     def samples(self, sequence_length: int) -> int:
-        """A sample's last target is the first token of the next sample."""
+        if self.shards and self.shards[0].samples is not None:
+            return sum(shard.samples or 0 for shard in self.shards)
+        # A sample's last target is the first token of the next sample.
         return max(self.tokens - 1, 0) // sequence_length
 
 
@@ -87,3 +100,17 @@ class PreparedData(Record):
     def samples(self) -> int:
         """The samples of all training sources: one epoch."""
         return sum(source.samples(self.sequence_length) for source in self.sources)
+
+    @property
+    def dropped(self) -> dict[str, int]:
+        """Over training and validation data."""
+        return _total([source.dropped for source in (*self.sources, *self.validation)])
+
+    @property
+    def cut(self) -> dict[str, int]:
+        """Over training and validation data."""
+        return _total([source.cut for source in (*self.sources, *self.validation)])
+
+
+def _total(counts: list[dict[str, int]]) -> dict[str, int]:
+    return dict(sorted(sum(map(Counter, counts), Counter[str]()).items()))

@@ -70,7 +70,7 @@ class _WatchedFile:
         self._stamp, self._checked_at = found.stamp, time.monotonic()
 
 
-class _OpenShard:
+class OpenShard:
     def __init__(self, shard: Shard, output: str) -> None:
         self.tokens = shard.tokens
         self.bin, idx = (_WatchedFile(*file, shard.is_own) for file in shard.files(output))
@@ -83,7 +83,7 @@ class TokenStream:
         self._output = output
         self._vocab_size = vocab_size
         self._starts = [0, *accumulate(shard.tokens for shard in source.shards)]
-        self._opened: dict[int, _OpenShard] = {}
+        self._opened: dict[int, OpenShard] = {}
         # A source's shards are all in one store.
         self.is_local = storage.is_local(source.shards[0].files(output)[0][0])
 
@@ -102,13 +102,13 @@ class TokenStream:
                         shard.index.document_starts(start, stop, shard.tokens) - start + place
                     ] = 1
 
-    def _spans(self, first: int, stop: int) -> Iterator[tuple[_OpenShard, int, int, int]]:
+    def _spans(self, first: int, stop: int) -> Iterator[tuple[OpenShard, int, int, int]]:
         """Each shard that has some of these tokens, their range in it, and their place."""
         position = first
         while position < stop:
             number = bisect_right(self._starts, position) - 1
             if number not in self._opened:
-                self._opened[number] = _OpenShard(self._source.shards[number], self._output)
+                self._opened[number] = OpenShard(self._source.shards[number], self._output)
             base, end = self._starts[number], min(stop, self._starts[number + 1])
             yield self._opened[number], position - base, end - base, position - first
             position = end
