@@ -79,7 +79,7 @@ spec:
       priority: 1
     schema:
       openAPIV3Schema:
-        description: Trains a dense decoder from scratch.
+        description: Trains a dense decoder on text, from scratch or from given weights.
         type: object
         required:
         - spec
@@ -94,7 +94,7 @@ spec:
             description: What to train. model, data and training define the result; the rest may change.
             properties:
               model:
-                description: The model to train. Give either preset or shape.
+                description: The model to train. Give exactly one of preset, shape, weights and fromJob.
                 properties:
                   preset:
                     enum:
@@ -104,9 +104,9 @@ spec:
                     - deepseek-llm-7b
                     - deepseek-llm-67b
                     type: string
-                    description: A named shape. The DeepSeek presets also bring their batch size and learning rate.
+                    description: A named shape, with random weights. The DeepSeek presets also bring their batch size and learning rate for pretraining.
                   shape:
-                    description: The sizes of a model of your own.
+                    description: The sizes of a model of your own, with random weights.
                     properties:
                       layers:
                         description: Decoder layers.
@@ -149,45 +149,87 @@ spec:
                     - fieldPath: .kvHeads
                       messageExpression: "'%d does not divide heads (%d)'.format([self.kvHeads, self.heads])"
                       rule: '!has(self.kvHeads) || self.heads % self.kvHeads == 0'
+                  weights:
+                    maxLength: 4096
+                    minLength: 1
+                    type: string
+                    description: "A model to start from: hf://ORG/NAME, a Hugging Face folder, or a job's output or checkpoint. A relative path starts at the job file's folder."
+                  fromJob:
+                    description: A job whose finished model to start from. This job waits until that one has succeeded.
+                    properties:
+                      kind:
+                        description: Its kind.
+                        enum:
+                        - PretrainJob
+                        - SFTJob
+                        - DPOJob
+                        type: string
+                      name:
+                        description: Its metadata.name.
+                        maxLength: 253
+                        minLength: 1
+                        type: string
+                    required:
+                    - kind
+                    - name
+                    type: object
+                    x-kubernetes-validations:
+                    - fieldPath: .name
+                      message: is not the name of a resource
+                      rule: self.name.matches('^[a-z0-9][-a-z0-9.]*$')
                   tokenizer:
                     maxLength: 4096
                     minLength: 1
                     type: string
-                    description: 'A tokenizer.json, a folder that holds one, or `bytes`, which needs no file. Default: `bytes` for text, and none for token shards.'
+                    description: 'A tokenizer.json, a folder that holds one, or `bytes`, which needs no file. Default: that of the weights; without weights, `bytes` for text and none for token shards.'
                   endToken:
                     maxLength: 4096
                     minLength: 1
                     type: string
                     description: "The token that ends each document. Default: the tokenizer's own."
+                  chatTemplate:
+                    maxLength: 65536
+                    minLength: 1
+                    type: string
+                    description: "SFTJob and DPOJob only. The text of a Jinja chat template, as `transformers` takes it. Default: the model's own, else DeepSeek LLM's."
                   ropeBase:
-                    description: Base of the rotary position embedding.
+                    description: Base of the rotary position embedding, for a preset or shape.
                     exclusiveMinimum: true
                     type: number
                     default: 10000.0
                     minimum: 1
                   normEpsilon:
-                    description: Epsilon of RMSNorm.
+                    description: Epsilon of RMSNorm, for a preset or shape.
                     exclusiveMinimum: true
                     type: number
                     default: 1e-06
                     minimum: 0
                   initStd:
-                    description: Standard deviation of the initial weights.
+                    description: Standard deviation of the initial weights, for a preset or shape.
                     exclusiveMinimum: true
                     type: number
                     default: 0.006
                     minimum: 0
                 type: object
                 x-kubernetes-validations:
-                - message: give exactly one of preset and shape
-                  rule: has(self.preset) != has(self.shape)
+                - message: give exactly one of preset, shape, weights and fromJob
+                  rule: '[has(self.preset), has(self.shape), has(self.weights), has(self.fromJob)].filter(given, given).size() == 1'
+                - fieldPath: .ropeBase
+                  message: comes with the weights; remove it
+                  rule: '!(has(self.weights) || has(self.fromJob)) || self.ropeBase == 10000.000000'
+                - fieldPath: .normEpsilon
+                  message: comes with the weights; remove it
+                  rule: '!(has(self.weights) || has(self.fromJob)) || self.normEpsilon == 0.000001'
+                - fieldPath: .initStd
+                  message: comes with the weights; remove it
+                  rule: '!(has(self.weights) || has(self.fromJob)) || self.initStd == 0.006000'
               data:
                 description: What the model trains on.
                 properties:
                   sources:
                     description: The training data.
                     items:
-                      description: Documents or token shards.
+                      description: Documents or token shards; for SFTJob conversations, and for DPOJob pairs.
                       properties:
                         uri:
                           description: A file, folder or glob, as a path or any fsspec URI. A relative path starts at the job file's folder.
@@ -205,7 +247,7 @@ spec:
                           description: "This source's share of the samples, relative to the others. Give it for every source or for none. Default: by size."
                           minimum: 0
                         textField:
-                          description: The key or column that holds a document, in JSON lines and Parquet.
+                          description: PretrainJob only. The key or column that holds a document, in JSON lines and Parquet.
                           maxLength: 4096
                           minLength: 1
                           type: string
@@ -219,7 +261,7 @@ spec:
                   validation:
                     description: Held-out data, on which the validation loss is measured.
                     items:
-                      description: Documents or token shards.
+                      description: Documents or token shards; for SFTJob conversations, and for DPOJob pairs.
                       properties:
                         uri:
                           description: A file, folder or glob, as a path or any fsspec URI. A relative path starts at the job file's folder.
@@ -237,7 +279,7 @@ spec:
                           description: "This source's share of the samples, relative to the others. Give it for every source or for none. Default: by size."
                           minimum: 0
                         textField:
-                          description: The key or column that holds a document, in JSON lines and Parquet.
+                          description: PretrainJob only. The key or column that holds a document, in JSON lines and Parquet.
                           maxLength: 4096
                           minLength: 1
                           type: string
@@ -249,13 +291,13 @@ spec:
                     type: array
                     default: []
                   sequenceLength:
-                    description: Tokens in one sample.
+                    description: Tokens in one sample. For SFTJob and DPOJob, the most in one conversation.
                     maximum: 1048576
                     minimum: 1
                     type: integer
                     default: 4096
                   maskBetweenDocuments:
-                    description: Whether a token attends only to its own document, with positions that restart in each.
+                    description: PretrainJob only. Whether a token attends only to its own document, with positions that restart in each. Conversations are always kept apart.
                     type: boolean
                     default: false
                 required:
@@ -294,7 +336,7 @@ spec:
                   learningRate:
                     exclusiveMinimum: true
                     type: number
-                    description: "The peak learning rate. Default: the preset's, else the scaling law's."
+                    description: "The peak learning rate. Default: the preset's, else the scaling law's. With weights or fromJob, a tenth of the law's rate for 2T tokens."
                     minimum: 0
                   schedule:
                     description: How the learning rate moves from step to step.
@@ -439,11 +481,11 @@ spec:
                     maximum: 1048576
                     minimum: 1
                     type: integer
-                    description: 'Sequences in one measurement, always the same ones. Default: one global batch.'
+                    description: 'Samples in one measurement, always the same ones. Default: one global batch.'
                 type: object
                 x-kubernetes-validations:
                 - message: give exactly one of tokens, steps and epochs
-                  rule: '[has(self.tokens), has(self.steps), has(self.epochs)].exists_one(given, given)'
+                  rule: '[has(self.tokens), has(self.steps), has(self.epochs)].filter(given, given).size() == 1'
               output:
                 description: The folder for checkpoints, history and the finished model, as a path or any fsspec URI. A relative path starts at the job file's folder.
                 maxLength: 4096
@@ -513,7 +555,7 @@ spec:
                     maximum: 1048576
                     minimum: 1
                     type: integer
-                    description: Sequences in one forward pass.
+                    description: Sequences in one forward pass. SFTJob and DPOJob pack conversations into this many times sequenceLength tokens.
                   recompute:
                     enum:
                     - none
@@ -548,9 +590,10 @@ spec:
                 description: What the job does about faults by itself.
                 properties:
                   onLossSpike:
-                    description: rollBack replays a lasting spike, and skips its batches if it returns. alert only reports it, and never skips a batch.
+                    description: rollBack replays a lasting spike, and skips its batches if it returns. replay goes on through one that returns. alert only reports it.
                     enum:
                     - rollBack
+                    - replay
                     - alert
                     type: string
                     default: rollBack
@@ -689,7 +732,10 @@ spec:
               rule: 'has(self.model.preset) == has(self.model.shape) || !((has(self.model.shape) ? (self.model.shape.heads) : {"tiny": 4, "small": 8, "medium": 12, "deepseek-llm-7b": 32, "deepseek-llm-67b": 64}[self.model.preset]) % self.parallelism.?tp.orValue(1) == 0) || !((has(self.model.shape) ? (self.model.shape.?kvHeads.orValue(self.model.shape.heads)) : {"tiny": 2, "small": 8, "medium": 12, "deepseek-llm-7b": 32, "deepseek-llm-67b": 8}[self.model.preset]) % self.parallelism.?tp.orValue(1) == 0) || !((has(self.model.shape) ? (self.model.shape.?ffnSize.orValue(((8 * self.model.shape.hiddenSize + 2) / 3 + 255) / 256 * 256)) : {"tiny": 512, "small": 1536, "medium": 2048, "deepseek-llm-7b": 11008, "deepseek-llm-67b": 22016}[self.model.preset]) % self.parallelism.?tp.orValue(1) == 0) || !(self.data.sequenceLength % self.parallelism.?tp.orValue(1) == 0) || self.parallelism.?pp.orValue(1) <= (has(self.model.shape) ? (self.model.shape.layers) : {"tiny": 4, "small": 8, "medium": 12, "deepseek-llm-7b": 30, "deepseek-llm-67b": 95}[self.model.preset])'
             - fieldPath: .parallelism
               messageExpression: "'tp %d and pp %d need %d workers, but spec.nodes gives %d'.format([self.parallelism.?tp.orValue(1), self.parallelism.?pp.orValue(1), self.parallelism.?tp.orValue(1) * self.parallelism.?pp.orValue(1), self.nodes.count * (self.nodes.gpusPerNode > 0 ? self.nodes.gpusPerNode : self.nodes.?workersPerNode.orValue(1))])"
-              rule: 'has(self.model.preset) == has(self.model.shape) || !((has(self.model.shape) ? (self.model.shape.heads) : {"tiny": 4, "small": 8, "medium": 12, "deepseek-llm-7b": 32, "deepseek-llm-67b": 64}[self.model.preset]) % self.parallelism.?tp.orValue(1) == 0) || !((has(self.model.shape) ? (self.model.shape.?kvHeads.orValue(self.model.shape.heads)) : {"tiny": 2, "small": 8, "medium": 12, "deepseek-llm-7b": 32, "deepseek-llm-67b": 8}[self.model.preset]) % self.parallelism.?tp.orValue(1) == 0) || !((has(self.model.shape) ? (self.model.shape.?ffnSize.orValue(((8 * self.model.shape.hiddenSize + 2) / 3 + 255) / 256 * 256)) : {"tiny": 512, "small": 1536, "medium": 2048, "deepseek-llm-7b": 11008, "deepseek-llm-67b": 22016}[self.model.preset]) % self.parallelism.?tp.orValue(1) == 0) || !(self.data.sequenceLength % self.parallelism.?tp.orValue(1) == 0) || !(self.parallelism.?pp.orValue(1) <= (has(self.model.shape) ? (self.model.shape.layers) : {"tiny": 4, "small": 8, "medium": 12, "deepseek-llm-7b": 30, "deepseek-llm-67b": 95}[self.model.preset])) || self.parallelism.?tp.orValue(1) * self.parallelism.?pp.orValue(1) <= self.nodes.count * (self.nodes.gpusPerNode > 0 ? self.nodes.gpusPerNode : self.nodes.?workersPerNode.orValue(1))'
+              rule: '(!(has(self.model.preset) == has(self.model.shape)) && (!((has(self.model.shape) ? (self.model.shape.heads) : {"tiny": 4, "small": 8, "medium": 12, "deepseek-llm-7b": 32, "deepseek-llm-67b": 64}[self.model.preset]) % self.parallelism.?tp.orValue(1) == 0) || !((has(self.model.shape) ? (self.model.shape.?kvHeads.orValue(self.model.shape.heads)) : {"tiny": 2, "small": 8, "medium": 12, "deepseek-llm-7b": 32, "deepseek-llm-67b": 8}[self.model.preset]) % self.parallelism.?tp.orValue(1) == 0) || !((has(self.model.shape) ? (self.model.shape.?ffnSize.orValue(((8 * self.model.shape.hiddenSize + 2) / 3 + 255) / 256 * 256)) : {"tiny": 512, "small": 1536, "medium": 2048, "deepseek-llm-7b": 11008, "deepseek-llm-67b": 22016}[self.model.preset]) % self.parallelism.?tp.orValue(1) == 0) || !(self.data.sequenceLength % self.parallelism.?tp.orValue(1) == 0) || !(self.parallelism.?pp.orValue(1) <= (has(self.model.shape) ? (self.model.shape.layers) : {"tiny": 4, "small": 8, "medium": 12, "deepseek-llm-7b": 30, "deepseek-llm-67b": 95}[self.model.preset])))) || self.parallelism.?tp.orValue(1) * self.parallelism.?pp.orValue(1) <= self.nodes.count * (self.nodes.gpusPerNode > 0 ? self.nodes.gpusPerNode : self.nodes.?workersPerNode.orValue(1))'
+            - fieldPath: .model.chatTemplate
+              message: only an SFTJob or a DPOJob takes this; remove it
+              rule: '!has(self.model.chatTemplate)'
           status:
             description: What the job is doing.
             properties:
@@ -781,6 +827,40 @@ spec:
               loss:
                 type: number
                 description: The training loss of the latest step.
+              validationLoss:
+                type: number
+                description: The latest loss on the validation data.
+              rewardMargin:
+                type: number
+                description: For a DPOJob, the latest step's mean reward of a chosen reply less that of the rejected.
+              rewardAccuracy:
+                type: number
+                description: For a DPOJob, the share of the latest step's pairs whose chosen reply has the higher reward.
+              records:
+                description: For an SFTJob or a DPOJob, what became of the records in its data.
+                properties:
+                  samples:
+                    description: Conversations or pairs in one epoch.
+                    type: integer
+                  dropped:
+                    additionalProperties:
+                      type: integer
+                    description: Training and validation records that give no sample, by reason.
+                    type: object
+                  cut:
+                    additionalProperties:
+                      type: integer
+                    description: Those that lost their end to the sequence length, by reason.
+                    type: object
+                required:
+                - samples
+                type: object
+              parameters:
+                type: integer
+                description: The size of the model.
+              parentOutput:
+                type: string
+                description: The output of the job that model.fromJob names, once that job has succeeded.
               tokensPerSecond:
                 type: number
                 description: The speed of training.

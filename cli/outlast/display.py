@@ -65,6 +65,8 @@ def _activity(report: Report) -> str:
         return report.message
     parts = [
         report.loss is not None and f"loss {report.loss:.4f}",
+        report.reward_accuracy is not None and f"accuracy {report.reward_accuracy:.2f}",
+        report.reward_margin is not None and f"margin {report.reward_margin:.3f}",
         report.tokens_per_second and f"{report.tokens_per_second:,.0f} tokens/s",
         report.nodes and f"nodes {len(report.nodes)}",
     ]

@@ -4,7 +4,7 @@ from importlib.util import find_spec
 
 from outlast_api.errors import InputError
 
-_TRAIN_EXTRA = ("torch", "ray", "pyarrow", "tokenizers", "prometheus_client", "psutil")
+_TRAIN_EXTRA = ("torch", "ray", "pyarrow", "tokenizers", "prometheus_client", "psutil", "jinja2")
 
 
 def require_train_extra() -> None:

@@ -12,6 +12,7 @@ _HEADER = (
     f"{'step':>8} {'loss':>8} {'val loss':>8} {'grad norm':>9} {'rate':>9} {'tokens':>17} "
     f"{'attempt':>7} {'nodes':>5} {'dp':>4} {'tp':>2} {'pp':>2}"
 )
+_REWARD_HEADER = f" {'margin':>8} {'accuracy':>8} {'val margin':>10} {'val accuracy':>12}"
 
 
 def history(
@@ -28,15 +29,21 @@ def history(
     steps = read_history(output)
     if not steps and not storage.names(storage.join(output, "log")):
         raise InputError(f"{output} is not a job's output: it has no log/")
-    lines = list(map(json.dumps, steps)) if as_json else [_HEADER, *map(_row, steps)]
+    header = _HEADER + (_REWARD_HEADER if steps and "rewardMargin" in steps[0] else "")
+    lines = list(map(json.dumps, steps)) if as_json else [header, *map(_row, steps)]
     if lines:
         typer.echo("\n".join(lines))
 
 
 def _row(step: dict[str, Any]) -> str:
-    validation = f"{step['validationLoss']:.4f}" if "validationLoss" in step else ""
+    def optional(key: str, width: int) -> str:
+        return f"{step[key]:>{width}.4f}" if key in step else " " * width
+
     return (
-        f"{step['step']:>8} {step['loss']:>8.4f} {validation:>8} {step['gradNorm']:>9.4f} "
+        f"{step['step']:>8} {step['loss']:>8.4f} {optional('validationLoss', 8)} "
+        f"{step['gradNorm']:>9.4f} "
         f"{step['learningRate']:>9.3e} {step['totalTokens']:>17,} {step['attempt']:>7} "
-        f"{step['nodes']:>5} {step['dp']:>4} {step['tp']:>2} {step['pp']:>2}"
-    )
+        f"{step['nodes']:>5} {step['dp']:>4} {step['tp']:>2} {step['pp']:>2} "
+        f"{optional('rewardMargin', 8)} {optional('rewardAccuracy', 8)} "
+        f"{optional('validationRewardMargin', 10)} {optional('validationRewardAccuracy', 12)}"
+    ).rstrip()

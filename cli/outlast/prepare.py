@@ -3,21 +3,23 @@
 import typer
 
 from outlast.extras import require_train_extra
-from outlast.options import JobFile, Overrides
-from outlast_api.jobfile import load_job
+from outlast.options import JobFile, OnlyJob, Overrides
+from outlast_api.jobfile import load_link
+from outlast_api.training_spec import SAMPLE_NAMES
 
 
-def prepare(job_file: JobFile, overrides: Overrides = None) -> None:
+def prepare(job_file: JobFile, overrides: Overrides = None, only: OnlyJob = None) -> None:
     """Check and tokenise a job's data into its output, and train nothing.
 
     A job does this itself at its first start. Doing it ahead keeps rented GPUs from waiting.
     """
-    spec = load_job(job_file, overrides or ()).spec
+    link = load_link(job_file, overrides or (), only)
     require_train_extra()
     from outlast_runtime.preparation import prepare_output
 
-    training = prepare_output(spec, typer.echo).job.training
+    spec = link.job.spec
+    training = prepare_output(spec, typer.echo, parent_output=link.parent_output).job.training
     typer.echo(
         f"{spec.output} is ready for {training.steps:,} steps of "
-        f"{training.global_batch_size:,} sequences"
+        f"{training.global_batch_size:,} {SAMPLE_NAMES[spec.objective]}"
     )

@@ -10,10 +10,11 @@ from typing import Annotated
 import typer
 
 from outlast.extras import require_train_extra
-from outlast.options import JobFile, Overrides
+from outlast.options import JobFile, OnlyJob, Overrides
+from outlast_api.chains import Link
 from outlast_api.errors import InputError, OutlastError
 from outlast_api.job import Job
-from outlast_api.jobfile import load_job
+from outlast_api.jobfile import load_jobs
 from outlast_api.report import ENDED, Report
 
 _POLL_SECONDS = 0.2
@@ -23,19 +24,46 @@ _STOPPED_STATUS = 130
 def run(
     job_file: JobFile,
     overrides: Overrides = None,
+    only: OnlyJob = None,
     metrics_port: Annotated[
         int | None,
         typer.Option(min=1, max=65535, help="Serve /metrics on this port. Default: any free one."),
     ] = None,
 ) -> None:
-    """Train a job on this machine. Run it again to resume.
+    """Train a file's jobs on this machine, one after another. Run it again to resume.
 
-    Ctrl-C saves and stops; a second Ctrl-C stops at once. Exits with 0 when the job has
+    Ctrl-C saves and stops; a second Ctrl-C stops at once. Exits with 0 when every job has
     succeeded, 2 for wrong input, 130 when stopped, and 1 for any other failure.
     """
-    job = load_job(job_file, overrides or ())
+    links = load_jobs(job_file, overrides or (), only)
     require_train_extra()
-    report = _follow(job, metrics_port)
+    _check_parents(links)
+    stop = _StopSignal()
+    for number, link in enumerate(links, start=1):
+        if len(links) > 1:
+            typer.echo(f"{link.job.reference} ({number} of {len(links)})")
+        try:
+            _conclude(link.job, _follow(link, metrics_port, stop))
+        except OutlastError as error:
+            if len(links) == 1:
+                raise
+            left = ", ".join(str(later.job.reference) for later in links[number:])
+            rest = f"\nNot started: {left}" if left else ""
+            raise type(error)(f"{link.job.reference} failed: {error}{rest}") from None
+
+
+def _check_parents(links: list[Link]) -> None:
+    """Before any job trains. One that has started no longer needs its parent."""
+    from outlast_core.output.log import RunLog
+    from outlast_core.planning.origin import missing_parent
+
+    for link in links:
+        spec = link.job.spec
+        if spec.model.from_job and not link.parent and not RunLog(spec.output).creation:
+            raise missing_parent(spec)
+
+
+def _conclude(job: Job, report: Report) -> None:
     if report.phase == "Succeeded":
         typer.echo(f"Succeeded: {report.message}. The model is in {job.spec.output}/model")
     elif report.phase == "Suspended":
@@ -47,12 +75,11 @@ def run(
         raise OutlastError(report.message)
 
 
-def _follow(job: Job, metrics_port: int | None) -> Report:
+def _follow(link: Link, metrics_port: int | None, stop: "_StopSignal") -> Report:
     from outlast.display import Display
     from outlast_runtime.local_cluster import LocalCluster
 
-    stop = _StopSignal()
-    with LocalCluster(job, metrics_port) as cluster, Display() as display:
+    with LocalCluster(link.job, metrics_port, link.parent_output) as cluster, Display() as display:
         announced = False
         while not (report := cluster.poll(suspend=stop.received)) or report.phase not in ENDED:
             if report and report.steps and not announced:

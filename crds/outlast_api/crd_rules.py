@@ -8,10 +8,19 @@ import json
 from collections.abc import Callable
 
 from outlast_api.data_spec import DataSpec
-from outlast_api.job import CheckpointSpec, NodesSpec, PretrainJob, PretrainSpec
-from outlast_api.model_spec import PRESETS, ModelSpec, Shape
+from outlast_api.job import (
+    ONLY_FOR_PRETRAINING,
+    ONLY_FOR_TUNING,
+    CheckpointSpec,
+    DPOSpec,
+    Job,
+    NodesSpec,
+    PretrainSpec,
+    SFTSpec,
+)
+from outlast_api.model_spec import PRESETS, SETTINGS_OF_NEW_MODELS, JobReference, ModelSpec, Shape
 from outlast_api.schema import Record
-from outlast_api.training_spec import TrainingSpec
+from outlast_api.training_spec import DPOTraining, TrainingSpec, TuningTraining
 
 Rule = dict[str, str]
 
@@ -34,7 +43,7 @@ def _size(of_shape: str, of_preset: Callable[[Shape], int]) -> str:
     return f"(has(self.model.shape) ? ({of_shape}) : {table}[self.model.preset])"
 
 
-def _layout_rules() -> list[Rule]:
+def _layout_rules(fixed_length: bool) -> list[Rule]:
     tp, pp = "self.parallelism.?tp.orValue(1)", "self.parallelism.?pp.orValue(1)"
     layers = _size("shape.layers", lambda shape: shape.layers)
     workers = (
@@ -50,8 +59,9 @@ def _layout_rules() -> list[Rule]:
             "shape.?ffnSize.orValue(((8 * shape.hiddenSize + 2) / 3 + 255) / 256 * 256)",
             lambda shape: shape.ffn_size_or_default,
         ),
-        "sequenceLength": "self.data.sequenceLength",
     }
+    if fixed_length:
+        split_by_tp["sequenceLength"] = "self.data.sequenceLength"
     checks = [
         (f"{size} % {tp} == 0", "parallelism.tp", f"%d does not divide {name} (%d)", tp, size)
         for name, size in split_by_tp.items()
@@ -60,15 +70,15 @@ def _layout_rules() -> list[Rule]:
     too_few = "tp %d and pp %d need %d workers, but spec.nodes gives %d"
     rules = []
     # Each rule stays silent after an earlier one has spoken, so that there is one message.
-    excuses = ["has(self.model.preset) == has(self.model.shape)"]
+    unsized, excuses = "has(self.model.preset) == has(self.model.shape)", list[str]()
     for holds, *complaint in [
         *checks,
         (f"{pp} <= {layers}", "parallelism.pp", too_deep, pp, layers),
-        (f"{tp} * {pp} <= {workers}", "parallelism", too_few, tp, pp, f"{tp} * {pp}", workers),
     ]:
-        rules.append(_rule(" || ".join([*excuses, holds]), *complaint))
+        rules.append(_rule(" || ".join([unsized, *excuses, holds]), *complaint))
         excuses.append(f"!({holds})")
-    return rules
+    enough = f"(!({unsized}) && ({' || '.join(excuses)})) || {tp} * {pp} <= {workers}"
+    return [*rules, _rule(enough, "parallelism", too_few, tp, pp, f"{tp} * {pp}", workers)]
 
 
 def _immutable(field: str) -> Rule:
@@ -81,17 +91,60 @@ def _weighted_alike(field: str) -> Rule:
     return _rule(holds, field, "give a weight for every source or for none")
 
 
+def _given(*fields: str) -> str:
+    """How many of these fields are set."""
+    return f"[{', '.join(f'has(self.{field})' for field in fields)}].filter(given, given).size()"
+
+
+def _comes_with_weights(name: str) -> Rule:
+    field = ModelSpec.model_fields[name]
+    holds = f"!(has(self.weights) || has(self.fromJob)) || self.{field.alias} == {field.default:f}"
+    return _rule(holds, str(field.alias), "comes with the weights; remove it")
+
+
+_FIXED = [*map(_immutable, ["model", "data", "training", "output"])]
+_LENGTHS = _given("tokens", "steps", "epochs")
+_AT_MOST_ONE_LENGTH = _rule(f"{_LENGTHS} <= 1", "", "give at most one of tokens, steps and epochs")
+_TUNING_RULES = [
+    *_FIXED,
+    *_layout_rules(fixed_length=False),
+    _rule("!self.data.maskBetweenDocuments", "data.maskBetweenDocuments", ONLY_FOR_PRETRAINING),
+    *(
+        _rule(
+            f"self.data.{key}.all(s, s.textField == 'text')",
+            f"data.{key}",
+            f"textField: {ONLY_FOR_PRETRAINING}",
+        )
+        for key in ("sources", "validation")
+    ),
+]
+
 RULES: dict[type[Record], list[Rule]] = {
-    PretrainJob: [
+    Job: [
         _rule(
             f"size(self.metadata.name) <= {MAX_NAME_LENGTH}",
             "",
             f"metadata.name must have at most {MAX_NAME_LENGTH} characters",
         )
     ],
-    PretrainSpec: [*map(_immutable, ["model", "data", "training", "output"]), *_layout_rules()],
+    PretrainSpec: [
+        *_FIXED,
+        *_layout_rules(fixed_length=True),
+        _rule("!has(self.model.chatTemplate)", "model.chatTemplate", ONLY_FOR_TUNING),
+    ],
+    SFTSpec: _TUNING_RULES,
+    DPOSpec: _TUNING_RULES,
     ModelSpec: [
-        _rule("has(self.preset) != has(self.shape)", "", "give exactly one of preset and shape")
+        _rule(
+            f"{_given('preset', 'shape', 'weights', 'fromJob')} == 1",
+            "",
+            "give exactly one of preset, shape, weights and fromJob",
+        ),
+        *map(_comes_with_weights, SETTINGS_OF_NEW_MODELS),
+    ],
+    # Only here: a name in a file for `outlast run` may be any text.
+    JobReference: [
+        _rule("self.name.matches('^[a-z0-9][-a-z0-9.]*$')", "name", "is not the name of a resource")
     ],
     Shape: [
         _rule(
@@ -110,13 +163,9 @@ RULES: dict[type[Record], list[Rule]] = {
         ),
     ],
     DataSpec: [_weighted_alike("sources"), _weighted_alike("validation")],
-    TrainingSpec: [
-        _rule(
-            "[has(self.tokens), has(self.steps), has(self.epochs)].exists_one(given, given)",
-            "",
-            "give exactly one of tokens, steps and epochs",
-        )
-    ],
+    TrainingSpec: [_rule(f"{_LENGTHS} == 1", "", "give exactly one of tokens, steps and epochs")],
+    TuningTraining: [_AT_MOST_ONE_LENGTH],
+    DPOTraining: [_AT_MOST_ONE_LENGTH],
     NodesSpec: [
         _rule(
             "self.min <= self.count", "min", "%d is more than count (%d)", "self.min", "self.count"

@@ -1,6 +1,6 @@
 """The job resources: the one source of the CRDs, the defaults and the field reference."""
 
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self, cast
 
 from pydantic import ConfigDict, Field, model_validator
 
@@ -26,6 +26,7 @@ ONLY_FOR_PRETRAINING = "only a PretrainJob takes this; remove it"
 ONLY_FOR_TUNING = "only an SFTJob or a DPOJob takes this; remove it"
 
 Recompute = Literal["none", "selective", "full"]
+SpikeAnswer = Literal["rollBack", "replay", "alert"]
 
 
 class NodesSpec(Section):
@@ -85,9 +86,17 @@ class CheckpointSpec(Section):
 class RecoverySpec(Section):
     """What the job does about faults by itself."""
 
-    on_loss_spike: Literal["rollBack", "alert"] = "rollBack"
-    """rollBack replays a lasting spike, and skips its batches if it returns. alert only reports
-    it, and never skips a batch."""
+    on_loss_spike: SpikeAnswer = "rollBack"
+    """rollBack replays a lasting spike, and skips its batches if it returns. replay goes on
+    through one that returns. alert only reports it."""
+
+
+class TuningRecovery(RecoverySpec):
+    """What the job does about faults by itself."""
+
+    on_loss_spike: SpikeAnswer = "replay"
+    """replay takes the steps of a lasting spike again, and goes on through one that returns, so
+    no sample is left out. rollBack skips its batches then. alert only reports it."""
 
 
 class JobSpec(Section):
@@ -165,6 +174,8 @@ class TuningSpec(JobSpec):
 
     training: TuningTraining = TuningTraining.model_construct()
     """How long and how to train. Give at most one of tokens, steps and epochs."""
+    recovery: TuningRecovery = TuningRecovery.model_construct()
+    """What the job does about faults by itself."""
 
     @model_validator(mode="after")
     def _check_kind(self) -> Self:
@@ -236,3 +247,11 @@ class DPOJob(Job):
 
 KINDS: dict[str, type[Job]] = {job.__name__: job for job in (PretrainJob, SFTJob, DPOJob)}
 SPECS: dict[Objective, type[JobSpec]] = {s.objective: s for s in (PretrainSpec, SFTSpec, DPOSpec)}
+
+
+def spec_type(job: type[Job]) -> type[JobSpec]:
+    return cast(type[JobSpec], job.model_fields["spec"].annotation)
+
+
+def kind_of(spec: JobSpec) -> str:
+    return next(kind for kind, job in KINDS.items() if isinstance(spec, spec_type(job)))

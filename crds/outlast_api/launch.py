@@ -44,6 +44,8 @@ class HeadSettings(Settings):
     checkpoint_seen: int | None = None
     """A checkpoint's step that the job has reported. If the output then holds no checkpoint,
     the job fails rather than start again from step 0."""
+    parent_output: str | None = None
+    """The output of the job that `model.fromJob` names."""
     control_port: int = CONTROL_PORT
     metrics_port: int = METRICS_PORT
     ray_port: int = RAY_PORT

@@ -9,7 +9,6 @@ from outlast_api.architecture import Architecture
 from outlast_api.schema import Count, Location, Number, Section, Text, field_error
 
 BYTE_TOKENIZER = "bytes"
-HUB_SCHEME = "hf://"
 MAX_TEMPLATE_LENGTH = 65_536
 
 Kind = Literal["PretrainJob", "SFTJob", "DPOJob"]
@@ -79,6 +78,7 @@ PRESETS: dict[PresetName, Preset] = {
     "deepseek-llm-7b": Preset(_shape(30, 4096, 32, 32, 102_400), 2304, 4.2e-4),
     "deepseek-llm-67b": Preset(_shape(95, 8192, 64, 8, 102_400), 4608, 3.2e-4),
 }
+PUBLISHED_PRESETS = ("deepseek-llm-7b", "deepseek-llm-67b")
 
 
 class JobReference(Section):

@@ -7,26 +7,29 @@ from typing import Any, get_args, get_origin
 from pydantic import BaseModel, TypeAdapter
 from pydantic.fields import FieldInfo
 
-from outlast_api.job import GROUP, VERSION, PretrainSpec
-from outlast_api.jobfile import MAX_FILE_BYTES
+from outlast_api.job import GROUP, VERSION, DPOSpec, PretrainSpec, SFTSpec
+from outlast_api.jobfile import MAX_FILE_BYTES, MAX_JOBS
 from outlast_api.model_spec import PRESETS, ModelSpec
 from outlast_api.schema import Section
 from outlast_api.yaml_input import MAX_VALUES
 
 _INTRODUCTION = f"""\
-# PretrainJob reference
+# Job reference
 
 <!-- Generated: python -m outlast_api.reference > docs/reference.md -->
 
 A job is a YAML or JSON resource with `apiVersion: {GROUP}/{VERSION}`,
-`kind: PretrainJob`, a `metadata.name` and the `spec` below. An unknown field is an error, and a
-null one takes its default. `outlast validate JOB.yaml` checks a file without reading any data.
+a `kind` of `PretrainJob`, `SFTJob` or `DPOJob`, a `metadata.name` and the `spec` below. The tables
+give PretrainJob's fields, and [one more](#sftjob-and-dpojob) what differs in the other kinds. An
+unknown field is an error, and a null one takes its default. `outlast validate JOB.yaml` checks a
+file without reading any data.
 
-A file holds one job, and may hold other resources beside it, which the `outlast` command ignores.
+A file holds up to {MAX_JOBS} jobs. The `outlast` command ignores other resources in it.
 It may be {MAX_FILE_BYTES // 2**20} MiB long and have {MAX_VALUES:,} values.
 
 `--set PATH=VALUE` changes a field from the command line. VALUE is YAML, and a relative path in it
-starts at the job file's folder too.
+starts at the job file's folder too. It changes every job in the file, unless `--job NAME` or
+`--job KIND/NAME` picks one.
 
 | To | Write |
 |---|---|
@@ -40,7 +43,8 @@ _BOUNDS = {"minimum": "≥", "exclusiveMinimum": ">", "maximum": "≤", "exclusi
 
 
 def render() -> str:
-    return "\n".join([_INTRODUCTION, *_sections(PretrainSpec, "spec", {}), _presets()])
+    sections = _sections(PretrainSpec, "spec", {})
+    return "\n".join([_INTRODUCTION, *sections, _other_kinds(), _presets()])
 
 
 def _sections(section: type[Section], path: str, seen: dict[type[Section], str]) -> Iterator[str]:
@@ -56,11 +60,38 @@ def _sections(section: type[Section], path: str, seen: dict[type[Section], str])
             anchor = "".join(filter(str.isalnum, seen[inner])).lower()
             kind = f"[{'list' if is_list else 'section'}](#{anchor})"
         else:
-            kind = _type(TypeAdapter(field.rebuild_annotation()).json_schema())
+            kind = _type_of(field)
         rows.append([f"`{field.alias}`", kind, _default(field), field.description or ""])
     yield f"## `{path}`\n\n{_table(['Field', 'Type', 'Default', 'Description'], rows)}"
     for inner, own_path in below:
         yield from _sections(inner, own_path, seen)
+
+
+def _other_kinds() -> str:
+    rows = [
+        *_changes(PretrainSpec, SFTSpec, "spec", "both"),
+        *_changes(SFTSpec, DPOSpec, "spec", "DPOJob"),
+    ]
+    table = _table(["Field", "Kinds", "Type", "Default", "Description"], rows)
+    return f"## SFTJob and DPOJob\n\n`spec.training` and its length are optional.\n\n{table}"
+
+
+def _changes(
+    base: type[Section], section: type[Section], path: str, kinds: str
+) -> Iterator[list[str]]:
+    """A row for each field of `section` that `base` lacks, or has with another meaning."""
+    for name, field in section.model_fields.items():
+        own_path, old = f"{path}.{field.alias}", base.model_fields.get(name)
+        inner, old_inner = _section_in(field.annotation), old and _section_in(old.annotation)
+        if inner and old_inner:
+            yield from _changes(old_inner, inner, own_path, kinds)
+        elif not old or (old.default, old.description) != (field.default, field.description):
+            description = field.description or ""
+            yield [f"`{own_path}`", kinds, _type_of(field), _default(field), description]
+
+
+def _type_of(field: FieldInfo) -> str:
+    return _type(TypeAdapter(field.rebuild_annotation()).json_schema())
 
 
 def _section_in(annotation: Any) -> type[Section] | None:

@@ -25,6 +25,24 @@ class Trouble(Record):
     message: str
 
 
+class RecordCounts(Record):
+    """What became of the records in a fine-tuning job's data."""
+
+    samples: int
+    """Conversations or pairs in one epoch."""
+    dropped: dict[str, int] = {}
+    """Training and validation records that give no sample, by reason."""
+    cut: dict[str, int] = {}
+    """Those that lost their end to the sequence length, by reason."""
+
+    def __str__(self) -> str:
+        parts = [f"{self.samples:,} training samples"]
+        for what, counts in ("dropped", self.dropped), ("cut", self.cut):
+            reasons = ", ".join(f"{reason} {count:,}" for reason, count in counts.items())
+            parts += [f"{sum(counts.values()):,} {what} ({reasons})"] if counts else []
+        return "; ".join(parts)
+
+
 class ClusterView(Record):
     """The body of `POST /report`."""
 
@@ -72,7 +90,12 @@ class Report(Record):
     attempt: int = 0
     step: int = 0
     steps: int | None = None
+    parameters: int | None = None
+    records: RecordCounts | None = None
     loss: float | None = None
+    validation_loss: float | None = None
+    reward_margin: float | None = None
+    reward_accuracy: float | None = None
     tokens_per_second: float | None = None
     checkpoint_step: int | None = None
     saves_behind: Trouble | None = None

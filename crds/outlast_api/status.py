@@ -5,7 +5,7 @@ from typing import Literal
 from pydantic import AwareDatetime
 
 from outlast_api.pod_spec import PodsSpec
-from outlast_api.report import Phase, Quarantine
+from outlast_api.report import Phase, Quarantine, RecordCounts
 from outlast_api.schema import Record
 
 FINAL_PHASES = ("Succeeded", "Failed")
@@ -126,6 +126,19 @@ class JobStatus(Record):
     """Steps in the whole run."""
     loss: float | None = None
     """The training loss of the latest step."""
+    validation_loss: float | None = None
+    """The latest loss on the validation data."""
+    reward_margin: float | None = None
+    """For a DPOJob, the latest step's mean reward of a chosen reply less that of the rejected."""
+    reward_accuracy: float | None = None
+    """For a DPOJob, the share of the latest step's pairs whose chosen reply has the higher
+    reward."""
+    records: RecordCounts | None = None
+    """For an SFTJob or a DPOJob, what became of the records in its data."""
+    parameters: int | None = None
+    """The size of the model."""
+    parent_output: str | None = None
+    """The output of the job that model.fromJob names, once that job has succeeded."""
     tokens_per_second: float | None = None
     """The speed of training."""
     checkpoint_step: int | None = None

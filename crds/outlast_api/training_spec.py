@@ -11,6 +11,11 @@ from outlast_api.schema import Count, Natural, Number, Section, field_error
 MAX_BATCH_SIZE = 1_048_576
 
 Objective = Literal["pretrain", "sft", "dpo"]
+SAMPLE_NAMES: dict[Objective, str] = {
+    "pretrain": "sequences",
+    "sft": "conversations",
+    "dpo": "pairs",
+}
 ScheduleType = Literal["multiStep", "cosine", "constant"]
 Precision = Literal["bf16", "fp32"]
 Share = Annotated[Number, Field(ge=0, le=1)]
@@ -87,7 +92,8 @@ class TrainingSpec(Section):
     """Sequences in a step, on any number of nodes. Default: the preset's, else the scaling
     law's."""
     learning_rate: Annotated[Number, Field(gt=0)] | None = None
-    """The peak learning rate. Default: the preset's, else the scaling law's."""
+    """The peak learning rate. Default: the preset's, else the scaling law's. With weights or
+    fromJob, a tenth of the law's rate for 2T tokens."""
     schedule: Schedule = Schedule.model_construct()
     """How the learning rate moves from step to step."""
     optimizer: Optimizer = Optimizer.model_construct()

@@ -8,7 +8,12 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from outlast_api.schema import Record
 
 CONTENT_TYPE = CONTENT_TYPE_LATEST
-_LABELS = {"attempt_phase_seconds": "phase", "lost_seconds_total": "cause"}
+_LABELS = {
+    "attempt_phase_seconds": "phase",
+    "lost_seconds_total": "cause",
+    "dropped_records": "reason",
+    "cut_records": "reason",
+}
 
 
 class Readings(Record):
@@ -19,7 +24,7 @@ class Readings(Record):
     nodes: int
     """Nodes that train now."""
     loss: float | None
-    """Training loss of the last step, in nats for each token."""
+    """Training loss of the last step, in nats for each target token, or for DPO each pair."""
     validation_loss: float | None
     """The latest validation loss."""
     gradient_norm: float | None
@@ -32,6 +37,18 @@ class Readings(Record):
     """The step of the newest checkpoint."""
     checkpoint_age_seconds: float | None
     """Time since the newest checkpoint was committed, or else since the first step."""
+    reward_margin: float | None = None
+    """For DPO, the last step's mean reward of a chosen reply less that of the rejected one."""
+    reward_accuracy: float | None = None
+    """For DPO, the share of the last step's pairs whose chosen reply has the higher reward."""
+    validation_reward_margin: float | None = None
+    """The latest reward margin on the validation data."""
+    validation_reward_accuracy: float | None = None
+    """The latest reward accuracy on the validation data."""
+    dropped_records: dict[str, int] = {}
+    """Records of a fine-tuning job's data that give no sample."""
+    cut_records: dict[str, int] = {}
+    """Those that lost their end to the sequence length."""
     spare_nodes: int | None = None
     """Nodes that are ready and do not train."""
     attempt: int | None = None

@@ -24,9 +24,10 @@ def read_job(resource: Json) -> Job:
     for field, uri in _uris(job.spec):
         path = _local_path(uri)
         if path is not None and not path.startswith("/"):
+            example = f"hf://{uri}" if field == "spec.model.weights" else "s3://bucket/folder"
             raise InputError(
                 f"{field}: {uri} is a relative path, which means nothing in a pod; "
-                "give a URI such as s3://bucket/folder, or an absolute path on a volume"
+                f"give a URI such as {example}, or an absolute path on a volume"
             )
     return job
 
@@ -56,6 +57,8 @@ def check_pods(factory: PodFactory) -> None:
 
 def _uris(spec: JobSpec) -> Iterator[tuple[str, str]]:
     yield "spec.output", spec.output
+    if spec.model.weights:
+        yield "spec.model.weights", spec.model.weights
     if spec.model.tokenizer not in (None, BYTE_TOKENIZER):
         yield "spec.model.tokenizer", str(spec.model.tokenizer)
     for key, sources in ("sources", spec.data.sources), ("validation", spec.data.validation):

@@ -10,8 +10,8 @@ from typing import Any
 import aiohttp
 import kopf
 
-from outlast_api.crd import PLURAL
-from outlast_api.job import GROUP, VERSION
+from outlast_api.crd import plural
+from outlast_api.job import GROUP, KINDS, VERSION
 from outlast_operator.identity import JOB_LABEL, KIND_LABEL, Identity, Json
 from outlast_operator.job_loop import Context, JobLoop
 from outlast_operator.kube import Kube
@@ -76,9 +76,12 @@ async def stop(memo: kopf.Memo, **_: Any) -> None:
     await memo.loops.close()
 
 
-@kopf.on.event(GROUP, VERSION, PLURAL)
 async def on_job(body: kopf.Body, memo: kopf.Memo, **_: Any) -> None:
     memo.loops.see_job(dict(body))
+
+
+for _kind in KINDS:
+    kopf.on.event(GROUP, VERSION, plural(_kind))(on_job)
 
 
 @kopf.on.event("v1", "pods")

@@ -12,12 +12,14 @@ from pydantic import ValidationError
 from yarl import URL
 
 from outlast_api.launch import CONTROL_PORT
+from outlast_api.model_spec import JobReference
 from outlast_api.report import Report
 from outlast_api.status import FINAL_PHASES
 from outlast_operator.identity import Identity, Json
 from outlast_operator.kube import Kube, RefusedError
 from outlast_operator.nodes import Node
 from outlast_operator.observation import Observation, Pod, Refusal
+from outlast_operator.parents import awaited
 from outlast_operator.reconcile import Decision, cluster_view, reconcile, stored_status
 from outlast_operator.settings import OperatorSettings
 
@@ -90,7 +92,10 @@ class JobLoop:
         pods = [Pod.of(pod, nodes, now) for pod in self._pods]
         ended = stored_status(job).phase in FINAL_PHASES
         report, silence = (None, None) if ended else await self._ask_supervisor(job, pods)
-        seen = Observation(self.identity, job, pods, nodes, now, report, silence, self._refusal)
+        ancestors = {} if ended else await self._ancestors(job)
+        seen = Observation(
+            self.identity, job, pods, nodes, now, report, silence, self._refusal, ancestors
+        )
         await self._apply(job, reconcile(seen, self._context.settings))
         return not ended or bool(pods)
 
@@ -101,6 +106,16 @@ class JobLoop:
         self._pods = await self._context.kube.pods(self.identity)
         if before and self._job and before["spec"] != self._job["spec"]:
             self._refusal = None
+
+    async def _ancestors(self, job: Json) -> dict[JobReference, Json]:
+        found: dict[JobReference, Json] = {}
+        latest: Json | None = job
+        while latest and (parent := awaited(latest)) and parent not in found:
+            latest = await self._context.kube.named_job(
+                parent.kind, self.identity.namespace, parent.name
+            )
+            found |= {parent: latest} if latest else {}
+        return found
 
     async def _ask_supervisor(self, job: Json, pods: list[Pod]) -> tuple[Report | None, str | None]:
         """The report, or why a running head gave none."""

@@ -9,7 +9,18 @@ from outlast_operator.observation import Cause, Observation, Pod, State
 
 MAX_MESSAGE = 4096
 PODS_READY = Cause("PodsReady", "")
-_PROGRESS = {"dp", "tp", "pp", "attempt", "step", "steps", "checkpoint_step"}
+_PROGRESS = {
+    "dp",
+    "tp",
+    "pp",
+    "attempt",
+    "step",
+    "steps",
+    "checkpoint_step",
+    "parameters",
+    "records",
+}
+_MEASURES = {"loss", "validation_loss", "reward_margin", "reward_accuracy"}
 
 
 def with_progress(status: JobStatus, report: Report | None) -> JobStatus:
@@ -17,8 +28,9 @@ def with_progress(status: JobStatus, report: Report | None) -> JobStatus:
     if report is None:
         return status
     known = {name: value for name, value in report if name in _PROGRESS and value}
-    if report.loss is not None and math.isfinite(report.loss):  # JSON holds no NaN
-        known["loss"] = round(report.loss, 4)
+    for name, value in report:
+        if name in _MEASURES and value is not None and math.isfinite(value):  # JSON holds no NaN
+            known[name] = round(value, 4)
     speed = round(report.tokens_per_second, 1) if report.tokens_per_second else None
     return status.model_copy(
         update=known | {"nodes": len(report.nodes), "tokens_per_second": speed}

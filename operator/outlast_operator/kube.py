@@ -10,8 +10,7 @@ import kubernetes
 from kubernetes.dynamic import DynamicClient
 from kubernetes.dynamic.exceptions import ConflictError, DynamicApiError, NotFoundError
 
-from outlast_api.crd import KIND
-from outlast_api.job import GROUP, VERSION
+from outlast_api.job import GROUP, KINDS, VERSION
 from outlast_api.status import JobStatus
 from outlast_operator.identity import Identity, Json, selector
 
@@ -29,7 +28,7 @@ class RefusedError(Exception):
 
 class Kube:
     def __init__(self) -> None:
-        """Fails if the CRD is not served, since nothing would then be watched."""
+        """Fails if a CRD is not served, since nothing would then be watched."""
         kubernetes.config.load_config()
         self._client = DynamicClient(kubernetes.client.ApiClient())
         self._resources = {
@@ -37,7 +36,7 @@ class Kube:
             for api_version, kinds in {
                 "v1": ["Event", "Pod", "Secret", "Service"],
                 "networking.k8s.io/v1": ["NetworkPolicy"],
-                f"{GROUP}/{VERSION}": [KIND],
+                f"{GROUP}/{VERSION}": list(KINDS),
             }.items()
             for kind in kinds
         }
@@ -67,11 +66,14 @@ class Kube:
         return base64.b64decode(stored["data"]["key"])
 
     async def job(self, identity: Identity) -> Json | None:
+        job = await self.named_job(identity.kind, identity.namespace, identity.name)
+        return job if job and job["metadata"]["uid"] == identity.uid else None
+
+    async def named_job(self, kind: str, namespace: str, name: str) -> Json | None:
         try:
-            job = await self._request("get", identity.kind, identity.namespace, identity.name)
+            return await self._request("get", kind, namespace, name)
         except NotFoundError:
             return None
-        return job if job["metadata"]["uid"] == identity.uid else None
 
     async def pods(self, identity: Identity) -> list[Json]:
         """Also those of a deleted job of the same name, which may still be saving."""

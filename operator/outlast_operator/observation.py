@@ -1,11 +1,12 @@
 """What the operator sees of one job, and what the state of a pod means."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from datetime import datetime, timedelta
 from enum import Enum, auto
 from typing import NamedTuple, Self
 
+from outlast_api.model_spec import JobReference
 from outlast_api.pod_spec import CONTAINER
 from outlast_api.report import ENDED, Report
 from outlast_operator.identity import AVOIDS_ANNOTATION, REVISION_LABEL, ROLE_LABEL, Identity, Json
@@ -196,6 +197,8 @@ class Observation:
     silence: str | None = None
     """Why a running head gave no report."""
     refusal: Refusal | None = None
+    ancestors: Mapping[JobReference, Json] = field(default_factory=dict)
+    """The job that this one waits for, the one that that waits for, and so on, if they exist."""
 
     @property
     def in_charge(self) -> Report | None:

@@ -10,7 +10,7 @@ from kubernetes.utils import parse_quantity
 from outlast_api import launch
 from outlast_api.job import Job, NodesSpec
 from outlast_api.pod_spec import CONTAINER, PodsSpec
-from outlast_api.status import Ledger
+from outlast_api.status import JobStatus, Ledger
 from outlast_operator.identity import AVOIDS_ANNOTATION, REVISION_LABEL, Identity, Json, Role
 from outlast_operator.merging import merge
 from outlast_operator.nodes import GPU
@@ -29,8 +29,7 @@ class PodFactory:
     identity: Identity
     job: Job
     ledger: Ledger
-    checkpoint_seen: int | None = None
-    quarantined: tuple[str, ...] = ()
+    status: JobStatus
 
     def pod(self, role: Role, number: int) -> Json:
         own = _head() if role == "head" else _worker(self.job.spec.nodes, self.identity)
@@ -43,7 +42,8 @@ class PodFactory:
         )
         if role == "head":
             return pod
-        return merge(pod, self._room_for_snapshots(pod), _keeping_off(pod, self.quarantined))
+        machines = tuple(each.machine for each in self.status.quarantined)
+        return merge(pod, self._room_for_snapshots(pod), _keeping_off(pod, machines))
 
     def _room_for_snapshots(self, pod: Json) -> Json:
         """Raises the chart's request to what the snapshots will surely take."""
@@ -51,7 +51,8 @@ class PodFactory:
         own = main_container(merge({"spec": _container()}, spec.pods.worker.model_dump()))
         if _memory(own, "requests") or _memory(main_container(pod), "limits"):
             return {}
-        share = spec.model.architecture().parameters / spec.nodes.count
+        parameters = spec.model.architecture().parameters if spec.model.is_new else None
+        share = (parameters or self.status.parameters or 0) / spec.nodes.count
         mebibytes = math.ceil(LEAST_SNAPSHOT_BYTES_PER_PARAMETER * share / 2**20)
         with contextlib.suppress(ValueError):  # Kubernetes will refuse such a quantity by name
             if parse_quantity(_memory(main_container(pod), "requests") or 0) < mebibytes * 2**20:
@@ -70,8 +71,10 @@ class PodFactory:
             settings = {
                 "job": self.job.model_dump_json(exclude_none=True, exclude={"spec": {"pods"}})
             }
-            if self.checkpoint_seen is not None:
-                settings["checkpoint_seen"] = str(self.checkpoint_seen)
+            if self.status.checkpoint_step is not None:
+                settings["checkpoint_seen"] = str(self.status.checkpoint_step)
+            if self.status.parent_output:
+                settings["parent_output"] = self.status.parent_output
         else:
             host = f"{identity.service_name}.{identity.namespace}.svc"
             settings = {"node": name, "supervisor": f"http://{host}:{launch.CONTROL_PORT}"}

@@ -4,11 +4,11 @@ from dataclasses import dataclass, field, replace
 from datetime import timedelta
 
 from outlast_api.errors import InputError
-from outlast_api.job import Job, NodesSpec
+from outlast_api.job import Job, JobSpec
 from outlast_api.quantities import parse_seconds
 from outlast_api.report import ClusterView, Phase
 from outlast_api.status import FINAL_PHASES, JobStatus, Ledger
-from outlast_operator import children, job_status, ledger, quarantine, roll_call, shortage
+from outlast_operator import children, job_status, ledger, parents, quarantine, roll_call, shortage
 from outlast_operator.admission import check_pods, read_job
 from outlast_operator.identity import Json, Role, selector
 from outlast_operator.observation import ACTIVE, ALIVE, DEAD, Cause, Observation, Pod, State
@@ -62,9 +62,14 @@ def reconcile(seen: Observation, settings: OperatorSettings) -> Decision:
     try:
         job = read_job(seen.resource)
         book = ledger.with_revision(stored.ledger, seen, job, settings)
-        check_pods(PodFactory(seen.identity, job, book))
+        check_pods(PodFactory(seen.identity, job, book, status))
     except InputError as error:
         return _end(seen, status, "Failed", Cause("InvalidInput", str(error)), [])
+    if parent := parents.awaited(seen.resource):
+        outcome = parents.parent_output(seen, parent)
+        if isinstance(outcome, parents.Hold):
+            return _hold(seen, status, *outcome)
+        status = status.model_copy(update={"parent_output": outcome})
 
     book = book.model_copy(update={"roll_call": roll_call.take(book.roll_call, seen)})
     judged = (roll_call.judge(pod, book, seen.now) for pod in seen.pods)
@@ -78,6 +83,15 @@ def reconcile(seen: Observation, settings: OperatorSettings) -> Decision:
     if ending := _ending(seen, status, current, failed, settings):
         return _end(seen, status, *ending, events)
     return _carry_on(seen, status, job, events, settings)
+
+
+def _hold(seen: Observation, status: JobStatus, phase: Phase, cause: Cause) -> Decision:
+    if phase in FINAL_PHASES:
+        return _end(seen, status, phase, cause, [])
+    warning = cause.reason == "ParentMissing"
+    event = children.event(seen.identity, seen.now, cause.reason, *cause, warning)
+    events = [event] if cause.reason != status.reason else []
+    return Decision(job_status.in_phase(status, phase, cause, cause, seen), events)
 
 
 def _events(
@@ -140,7 +154,7 @@ def _carry_on(
 ) -> Decision:
     nodes = job.spec.nodes
     head = next(iter(_best_first(seen, status.ledger, "head")), None)
-    book, workers, wanted = _workers_to_keep(seen, status, nodes)
+    book, workers, wanted = _workers_to_keep(seen, status, job.spec)
     kept = [head, *workers] if head else workers
     missing: list[Role] = [] if head else ["head"]
     missing += ["worker"] * (wanted - len(workers))
@@ -148,8 +162,7 @@ def _carry_on(
     hindrance = _hindrance(seen, book, head) if missing else None
     create = []
     if missing and _may_create(seen, book, head):
-        machines = tuple(each.machine for each in status.quarantined)
-        factory = PodFactory(seen.identity, job, book, status.checkpoint_step, machines)
+        factory = PodFactory(seen.identity, job, book, status)
         create = children.shared_objects(seen.identity, settings)
         create += [factory.pod(role, number) for number, role in enumerate(missing, book.next_pod)]
         book = book.model_copy(update={"next_pod": book.next_pod + len(missing)})
@@ -167,12 +180,14 @@ def _carry_on(
 
 
 def _workers_to_keep(
-    seen: Observation, status: JobStatus, nodes: NodesSpec
+    seen: Observation, status: JobStatus, spec: JobSpec
 ) -> tuple[Ledger, list[Pod], int]:
     """Also gives the number that the job is to have."""
-    workers = _best_first(seen, status.ledger, "worker")
+    nodes, workers = spec.nodes, _best_first(seen, status.ledger, "worker")
     short = shortage.follow(status, seen, nodes, workers)
-    wanted = 0 if shortage.why_freed(short, nodes) else nodes.count + nodes.spares
+    # Workers ask for memory by the model's size, which for given weights only the head can read.
+    sized = spec.model.is_new or status.parameters
+    wanted = 0 if shortage.why_freed(short, nodes) or not sized else nodes.count + nodes.spares
     # The supervisor picks the nodes that stay. To pick for it might make it shrink twice.
     busy = [pod for pod in workers[wanted:] if _may_train(seen, pod)]
     since = (status.ledger.surplus_since or seen.now) if busy else None

@@ -3,15 +3,26 @@
 import tomllib
 from pathlib import Path
 
+import pytest
 from ruamel.yaml import YAML
 
 from outlast_api import crd
+from outlast_api.job import KINDS
 from outlast_api.pod_spec import PodsSpec
 
 ROOT = Path(__file__).parents[2]
 CHART = ROOT / "helm/outlast"
-(VERSION,) = crd.definition()["spec"]["versions"]
-SCHEMA = VERSION["schema"]["openAPIV3Schema"]
+
+
+@pytest.fixture(params=KINDS)
+def version(request):
+    (served,) = crd.definition(request.param)["spec"]["versions"]
+    return served
+
+
+@pytest.fixture
+def schema(version):
+    return version["schema"]["openAPIV3Schema"]
 
 
 def fields(node, path=""):
@@ -20,28 +31,29 @@ def fields(node, path=""):
         yield from fields(field, f"{path}.{name}")
 
 
-def test_the_generated_file_is_current_and_in_the_chart():
+@pytest.mark.parametrize("kind", KINDS)
+def test_the_generated_file_is_current_and_in_the_chart(kind):
     for folder in ROOT / "crds", CHART / "definitions":
-        assert (folder / crd.FILE_NAME).read_text() == crd.render(), "run make generate"
+        assert (folder / crd.file_name(kind)).read_text() == crd.render(kind), "run make generate"
 
 
-def test_every_field_has_a_type_and_a_description():
-    for path, field in fields(SCHEMA):
+def test_every_field_has_a_type_and_a_description(schema):
+    for path, field in fields(schema):
         assert field.keys() & {"type", "x-kubernetes-int-or-string"}, path
         assert not field.keys() & {"$ref", "anyOf", "allOf", "const", "ge", "gt", "le", "lt"}, path
         assert field.get("description") or path in (".apiVersion", ".kind", ".metadata"), path
 
 
-def test_only_pod_templates_take_unknown_fields():
-    spec = fields(SCHEMA["properties"]["spec"])
+def test_only_pod_templates_take_unknown_fields(schema):
+    spec = fields(schema["properties"]["spec"])
     lenient = [path for path, field in spec if "x-kubernetes-preserve-unknown-fields" in field]
     assert lenient == [".pods.head.spec", ".pods.worker.spec"]
 
 
-def test_columns_and_scaling_name_fields_that_exist():
-    paths = {column["jsonPath"] for column in VERSION["additionalPrinterColumns"]}
-    paths |= set(VERSION["subresources"]["scale"].values())
-    assert paths - dict(fields(SCHEMA)).keys() == {".metadata.creationTimestamp"}
+def test_columns_and_scaling_name_fields_that_exist(version, schema):
+    paths = {column["jsonPath"] for column in version["additionalPrinterColumns"]}
+    paths |= set(version["subresources"]["scale"].values())
+    assert paths - dict(fields(schema)).keys() == {".metadata.creationTimestamp"}
 
 
 def test_the_chart_has_the_projects_version_and_valid_defaults():

@@ -40,7 +40,9 @@ class LocalClusterError(OutlastError):
 class LocalCluster:
     """A node that dies is replaced only if the job cannot go on without it."""
 
-    def __init__(self, job: Job, metrics_port: int | None = None) -> None:
+    def __init__(
+        self, job: Job, metrics_port: int | None = None, parent_output: str | None = None
+    ) -> None:
         self._nodes_spec = nodes = job.spec.nodes
         self._places = nodes.count + nodes.spares
         if self._places * nodes.workers > _MAX_WORKERS:
@@ -54,6 +56,7 @@ class LocalCluster:
             token=secrets.token_hex(32),
             address=_LOOPBACK,
             job=job.model_dump_json(),
+            parent_output=parent_output,
             control_port=control_port,
             metrics_port=self.metrics_port,
             ray_port=ray_port,

@@ -6,9 +6,10 @@ import time
 from collections import deque
 from collections.abc import Mapping
 
-from outlast_api.report import Notice
+from outlast_api.report import Notice, RecordCounts
 from outlast_core.attempt import StepResult
 from outlast_core.output.log import CheckpointId
+from outlast_core.planning.resolved import ResolvedJob
 
 _NOTICES_KEPT = 50
 _FRAMES_ANNOUNCED = 3
@@ -24,7 +25,10 @@ class Progress:
         self.notices: deque[Notice] = deque(maxlen=_NOTICES_KEPT)
         self.steps: int | None = None
         self.last: StepResult | None = None
-        self.validation_loss: float | None = None
+        self.parameters: int | None = None
+        self.records: RecordCounts | None = None
+        self.validated: StepResult | None = None
+        """The latest step with a validation loss."""
         self.checkpoint_step: int | None = None
         self.checkpoint_time: float | None = None
         """Of the newest checkpoint; until there is one, of the first step."""
@@ -42,6 +46,14 @@ class Progress:
             return None
         return (self._recent[-1].total_tokens - self._recent[0].total_tokens) / seconds
 
+    def prepared(self, job: ResolvedJob) -> None:
+        self.steps, self.parameters = job.training.steps, job.model.parameters
+        if job.objective == "pretrain":
+            return
+        data = job.data
+        self.records = RecordCounts(samples=data.samples, dropped=data.dropped, cut=data.cut)
+        self.announce("DataPrepared", str(self.records), warning=bool(data.dropped or data.cut))
+
     def announce(self, reason: str, message: str, warning: bool = False) -> None:
         log.log(logging.WARNING if warning else logging.INFO, "%s: %s", reason, message)
         number = self.notices[-1].number + 1 if self.notices else 1
@@ -55,7 +67,7 @@ class Progress:
         self.last = result
         self.checkpoint_time = self.checkpoint_time or time.time()
         if result.validation_loss is not None:
-            self.validation_loss = result.validation_loss
+            self.validated = result
         if time.monotonic() - self._step_logged >= _STEP_LOG_SECONDS:
             self._step_logged = time.monotonic()
             log.info("step %d of %s, loss %.4f", result.step, self.steps, result.loss)

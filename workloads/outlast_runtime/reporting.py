@@ -13,7 +13,7 @@ from outlast_runtime.progress import Progress
 def report_of(
     session: str, state: tuple[Phase, str, str], progress: Progress, policy: Coordinator | None
 ) -> Report:
-    nodes = _training_nodes(policy)
+    nodes, last, validated = _training_nodes(policy), progress.last, progress.validated
     return Report(
         session=session,
         phase=state[0],
@@ -22,7 +22,12 @@ def report_of(
         nodes=list(nodes),
         step=progress.step,
         steps=progress.steps,
-        loss=progress.last.loss if progress.last else None,
+        parameters=progress.parameters,
+        records=progress.records,
+        loss=last.loss if last else None,
+        validation_loss=validated.validation_loss if validated else None,
+        reward_margin=last.reward_margin if last else None,
+        reward_accuracy=last.reward_accuracy if last else None,
         tokens_per_second=progress.tokens_per_second if nodes else None,
         checkpoint_step=progress.checkpoint_step,
         notices=list(progress.notices),
@@ -31,12 +36,18 @@ def report_of(
 
 
 def readings_of(progress: Progress, policy: Coordinator | None) -> Readings:
-    last, nodes = progress.last, len(_training_nodes(policy))
+    last, validated, nodes = progress.last, progress.validated, len(_training_nodes(policy))
     return Readings(
         step=progress.step,
         nodes=nodes,
         loss=last.loss if last else None,
-        validation_loss=progress.validation_loss,
+        validation_loss=validated.validation_loss if validated else None,
+        reward_margin=last.reward_margin if last else None,
+        reward_accuracy=last.reward_accuracy if last else None,
+        validation_reward_margin=validated.validation_reward_margin if validated else None,
+        validation_reward_accuracy=validated.validation_reward_accuracy if validated else None,
+        dropped_records=progress.records.dropped if progress.records else {},
+        cut_records=progress.records.cut if progress.records else {},
         gradient_norm=last.grad_norm if last else None,
         learning_rate=last.learning_rate if last else None,
         tokens_per_second=progress.tokens_per_second if nodes else 0.0,

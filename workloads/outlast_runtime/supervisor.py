@@ -96,7 +96,7 @@ class Supervisor:
         try:
             spec = parse_job(json.loads(self.settings.job)).spec
             run_log = await self._prepare(spec)
-            self._progress.steps = run_log.job.training.steps
+            self._progress.prepared(run_log.job)
             self._progress.checkpoints_changed(run_log.checkpoints)
             if await until_stored(partial(is_complete, run_log), self._progress.store_delayed):
                 self._state = ("Succeeded", "Finished", "the output is already complete")
@@ -115,7 +115,7 @@ class Supervisor:
             ray_head.cancel()
 
     async def _prepare(self, spec: JobSpec) -> RunLog:
-        first_delay = 0.0
+        first_delay, parent = 0.0, self.settings.parent_output
 
         def progress(message: str) -> None:
             if self._state[0] == "Suspended":
@@ -128,10 +128,10 @@ class Supervisor:
             first_delay = first_delay or time.monotonic()
             patient = time.monotonic() - first_delay < _NEW_STORE_PATIENCE_SECONDS
             if not (patient or self.settings.checkpoint_seen):
-                raise unusable(spec, error)
+                raise unusable(spec, error, parent)
             progress(f"waiting for {error}")
 
-        prepare = partial(prepare_output, spec, progress, self.settings.checkpoint_seen)
+        prepare = partial(prepare_output, spec, progress, self.settings.checkpoint_seen, parent)
         return await until_stored(prepare, delayed)
 
     async def _keep_ray_head(self, spec: JobSpec, run_log: RunLog) -> None:

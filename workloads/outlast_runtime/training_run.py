@@ -14,7 +14,7 @@ from outlast_api.report import ClusterView
 from outlast_core import storage
 from outlast_core.output.log import SupersededError
 from outlast_core.output.writer import RunWriter
-from outlast_core.planning.planner import plan_layout
+from outlast_core.planning.planner import plan_job
 from outlast_core.policy import actions as act
 from outlast_core.policy.coordinator import Coordinator
 from outlast_core.policy.job_state import JobState
@@ -59,11 +59,12 @@ class TrainingRun:
             minimum=spec.nodes.min,
             workers=spec.nodes.workers,
             max_interval=parse_seconds(spec.checkpoint.max_interval),
-            plan=partial(plan_layout, spec, resolved.model, resolved.training.global_batch_size),
+            plan=partial(plan_job, spec, resolved),
             past=past,
             now=_now(),
         )
-        self.coordinator = Coordinator(self.job, spec.recovery.on_loss_spike == "rollBack")
+        answer = spec.recovery.on_loss_spike
+        self.coordinator = Coordinator(self.job, answer != "alert", skip=answer == "rollBack")
 
     async def run(self) -> None:
         """Returns once the job has ended and its history is stored."""

@@ -12,11 +12,15 @@ metadata:
   labels: {{- include "outlast.labels" . | nindent 4 }}
 rules:
   - apiGroups: [training.outlast.dev]
-    resources: [pretrainjobs]
+    resources: [pretrainjobs, sftjobs, dpojobs]
     verbs: [get, list, watch]
   # The operator adds no finalizer, but blockOwnerDeletion on a child needs this right.
   - apiGroups: [training.outlast.dev]
-    resources: [pretrainjobs/status, pretrainjobs/finalizers]
+    resources:
+      {{- range list "pretrainjobs" "sftjobs" "dpojobs" }}
+      - {{ . }}/status
+      - {{ . }}/finalizers
+      {{- end }}
     verbs: [update]
   - apiGroups: [""]
     resources: [pods]

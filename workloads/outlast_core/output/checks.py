@@ -6,16 +6,16 @@ import uuid
 from outlast_api.errors import InputError
 from outlast_api.job import JobSpec
 from outlast_core import storage
-from outlast_core.output.log import RunLog
+from outlast_core.output.log import Creation, Parent, RunLog
 from outlast_core.planning.identity import first_difference
 
-_RESULT_FOLDERS = ("checkpoints", "history", "model")
+_RESULT_FOLDERS = ("checkpoints", "history", "model", "reference")
 
 
 def check_same_job(log: RunLog, spec: JobSpec, checkpoint_seen: int | None = None) -> None:
     """Refuses an output that holds anything else than this job's own progress."""
     if log.creation:
-        if difference := first_difference(log.creation.spec, spec):
+        if difference := first_difference(log.creation.spec, _as_at_first(spec, log.creation)):
             raise InputError(
                 f"spec.output: {log.output} holds another job. {difference.rstrip('.')}. "
                 "Choose another output, or undo the change."
@@ -31,6 +31,35 @@ def check_same_job(log: RunLog, spec: JobSpec, checkpoint_seen: int | None = Non
         raise InputError(
             f"spec.output: {log.output} had a checkpoint of step {checkpoint_seen} and now has "
             "none. Restore it; a job never starts again from step 0 by itself."
+        )
+
+
+def _as_at_first(spec: JobSpec, creation: Creation) -> JobSpec:
+    """Once the parent's resource is gone, its output may stand for it."""
+    if not creation.parent or (spec.model.weights or "").rstrip("/") != creation.parent.output:
+        return spec
+    model = spec.model.model_copy(
+        update={"weights": None, "from_job": creation.spec.model.from_job}
+    )
+    return spec.model_copy(update={"model": model})
+
+
+def parent_at(output: str) -> Parent | None:
+    """None if the output holds no job."""
+    creation = RunLog(output).creation
+    return creation and Parent(output=output.rstrip("/"), fingerprint=creation.fingerprint)
+
+
+def check_same_parent(log: RunLog, parent_output: str) -> None:
+    """Refuses to pass off what came of an earlier parent as the result of today's."""
+    if not (log.creation and log.creation.parent):
+        return
+    parent = parent_at(parent_output)
+    if parent and parent.fingerprint != log.creation.parent.fingerprint:
+        raise InputError(
+            f"spec.output: {log.output} holds another job. It started from another result than "
+            f"{log.creation.spec.model.from_job} now has in {parent_output}. "
+            "Choose another output."
         )
 
 

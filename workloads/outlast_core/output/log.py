@@ -14,6 +14,7 @@ from outlast_api.schema import Record
 from outlast_api.training_spec import TrainingPhase
 from outlast_core import storage
 from outlast_core.output.experience import Experience
+from outlast_core.planning.identity import fingerprint
 from outlast_core.planning.resolved import ResolvedJob
 
 
@@ -41,18 +42,28 @@ class CheckpointId(NamedTuple):
         return storage.join(output, "checkpoints", self.name)
 
 
+class Parent(Record):
+    """The job that `model.fromJob` named."""
+
+    output: str
+    fingerprint: str
+
+
 class Creation(Record):
     kind: Literal["create"] = "create"
     job: ResolvedJob
     spec: SerializeAsAny[JobSpec]
-    parent: str | None = None
-    """For `model.fromJob`, the `fingerprint` of that job."""
+    parent: Parent | None = None
 
     @field_validator("spec", mode="before")
     @classmethod
     def _as_its_kind(cls, spec: Any, info: ValidationInfo) -> Any:
         job = info.data.get("job")
         return SPECS[job.objective].model_validate(spec) if job else spec
+
+    @property
+    def fingerprint(self) -> str:
+        return fingerprint(self.spec, self.parent.fingerprint if self.parent else None)
 
 
 class Claim(Record):

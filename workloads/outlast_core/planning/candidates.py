@@ -48,7 +48,7 @@ class Candidates:
     def _micro_batch_sizes(self, layout: Layout) -> list[int]:
         if self.pins.micro_batch_size:
             return [self.pins.micro_batch_size]
-        rows = math.ceil(self.work.global_batch_size / layout.dp)
+        rows = self.work.rows(layout.dp)
         tokens = _CPU_MICRO_BATCH_TOKENS if self.work.device.is_cpu else _GPU_MICRO_BATCH_TOKENS
         largest = max(1, tokens // self.work.sequence_length)
         fewest = max(layout.pp, math.ceil(rows / largest))

@@ -30,19 +30,22 @@ def fits(work: Workload, layout: Layout) -> bool:
 def kept_bytes(work: Workload, tp: int, recompute: Recompute) -> float:
     """What one layer keeps of one token for the backward pass, on one worker."""
     model = work.model
-    width, keys_and_values = model.hidden_size, 2 * model.kv_heads * model.head_size
+    width, queries = model.hidden_size, model.heads * model.head_size
+    keys_and_values = 2 * model.kv_heads * model.head_size
     if work.repeats_keys_and_values:
-        keys_and_values = 2 * width
+        keys_and_values = 2 * queries
     if recompute == "full":
         return work.value_bytes * width / tp
     # Both norms' inputs, queries, attention's output, keys and values; gate and up.
-    values = (4 * width + keys_and_values + 2 * model.ffn_size) / tp
+    values = (2 * width + 2 * queries + keys_and_values + 2 * model.ffn_size) / tp
+    if model.has_head_norms:
+        values += (queries + model.kv_heads * model.head_size) / tp
     if recompute == "none":
         # SwiGLU's output, and both norms' outputs, which TP gathers whole.
         values += model.ffn_size / tp + 2 * width
     if work.device.is_cpu and work.precision == "bf16":
         # Attention may run in fp32 there, on copies.
-        values += 2 * (2 * width + keys_and_values) / tp
+        values += 2 * (2 * queries + keys_and_values) / tp
     return work.value_bytes * values
 
 
@@ -62,11 +65,10 @@ def _state_bytes(work: Workload, layout: Layout, stage: int) -> float:
 
 
 def _activation_bytes(work: Workload, layout: Layout, stage: int) -> float:
-    tokens = layout.micro_batch_size * work.sequence_length
+    tokens = work.most_tokens(layout.micro_batch_size)
     # Under 1F1B a stage holds one micro-batch for itself and one for each later stage.
     layers = layout.stage_layers[stage] * kept_bytes(work, layout.tp, layout.recompute)
-    mask = work.value_bytes * work.sequence_length if work.has_dense_mask else 0
-    kept = (layout.pp - stage) * (layers + mask)
+    kept = (layout.pp - stage) * layers
     # The layer that is in its backward pass: its gradients, or what it has recomputed.
     total = tokens * (kept + kept_bytes(work, layout.tp, "none"))
     if stage == layout.pp - 1:

@@ -14,10 +14,14 @@ def pin_origin(spec: JobSpec, parent_output: str | None = None) -> Pinned | None
     if parent is None:
         return pin_weights(spec.model.weights) if spec.model.weights else None
     if parent_output is None:
-        raise InputError(
-            f"{FIELD}: {parent} is missing; put it in the same file, or name its output in "
-            "spec.model.weights"
-        )
+        raise missing_parent(spec)
     if not is_complete(RunLog(parent_output)):
         raise InputError(f"{FIELD}: {parent} has no finished model in {parent_output}; run it")
     return pin_weights(parent_output, FIELD)
+
+
+def missing_parent(spec: JobSpec) -> InputError:
+    return InputError(
+        f"{FIELD}: {spec.model.from_job} is missing; put it in the same file, or name its output "
+        "in spec.model.weights"
+    )

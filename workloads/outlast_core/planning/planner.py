@@ -12,8 +12,12 @@ from outlast_core.planning.candidates import Candidates
 from outlast_core.planning.devices import Device
 from outlast_core.planning.layout import Layout
 from outlast_core.planning.memory import USABLE_SHARE, fits, peak_bytes
+from outlast_core.planning.resolve import mean_sample_tokens
+from outlast_core.planning.resolved import ResolvedJob
 from outlast_core.planning.step_time import least_seconds, step_seconds
 from outlast_core.planning.workload import Workload
+
+_CONVERSATIONS = {"pretrain": 0, "sft": 1, "dpo": 2}
 
 
 class NothingFitsError(InputError):
@@ -32,10 +36,18 @@ class Plan(Record):
 
 
 def plan_layout(
-    spec: JobSpec, model: Architecture, global_batch_size: int, nodes: int, device: Device
+    spec: JobSpec,
+    model: Architecture,
+    global_batch_size: int,
+    nodes: int,
+    device: Device,
+    sample_tokens: float | None = None,
 ) -> Plan:
-    """The best layout on at most `nodes` nodes, whatever spec.nodes.count and min say."""
-    per_node = spec.nodes.workers
+    """The best layout on at most `nodes` nodes, whatever spec.nodes.count and min say.
+
+    `sample_tokens` is the mean size of a conversation or pair. Default: the largest.
+    """
+    per_node, conversations = spec.nodes.workers, _CONVERSATIONS[spec.objective]
     work = Workload(
         model=model,
         sequence_length=spec.data.sequence_length,
@@ -43,7 +55,9 @@ def plan_layout(
         precision=spec.training.precision,
         device=device,
         workers_per_node=per_node,
-        mask_between_documents=spec.data.mask_between_documents,
+        mask_between_documents=spec.data.mask_between_documents or conversations > 0,
+        conversations=conversations,
+        sample_tokens=sample_tokens,
     )
     candidates = Candidates(
         work, spec.parallelism, math.gcd(*spec.sizes_split_by_tp(model).values())
@@ -58,6 +72,14 @@ def plan_layout(
         memory_bytes=peak_bytes(work, layout),
         step_seconds=seconds,
         mfu=work.model_flops / (seconds * used * per_node * work.peak_flops),
+    )
+
+
+def plan_job(spec: JobSpec, job: ResolvedJob, nodes: int, device: Device) -> Plan:
+    """`plan_layout` for a job whose data is prepared."""
+    sample_tokens = None if job.objective == "pretrain" else float(mean_sample_tokens(job.data))
+    return plan_layout(
+        spec, job.model, job.training.global_batch_size, nodes, device, sample_tokens
     )
 
 

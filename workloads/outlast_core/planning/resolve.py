@@ -6,9 +6,10 @@ from fractions import Fraction
 from outlast_api.architecture import Architecture
 from outlast_api.errors import InputError
 from outlast_api.job import JobSpec
-from outlast_api.training_spec import MAX_BATCH_SIZE
+from outlast_api.training_spec import MAX_BATCH_SIZE, DPOTraining, Schedule
 from outlast_core.data.prepared import PreparedData
 from outlast_core.planning import scaling_laws
+from outlast_core.planning.recipe import tuning_recipe
 from outlast_core.planning.resolved import ResolvedJob, ResolvedTraining
 from outlast_core.weights.config import check_window
 from outlast_core.weights.pinning import Pinned
@@ -17,15 +18,19 @@ from outlast_core.weights.pinning import Pinned
 # nodes, or runs of a handful of steps.
 _SMALLEST_DEFAULT_BATCH = 8
 _FEWEST_DEFAULT_STEPS = 100
+# Given weights go on at the rate at which the recipe's pretraining would have ended.
+_TRAINED_MODEL_TOKENS = 2e12
+_FINAL_FACTOR = 0.1
 
 
 def resolve_job(spec: JobSpec, data: PreparedData, origin: Pinned | None = None) -> ResolvedJob:
     """`origin` is what `pin_origin` gives."""
     model = resolve_model(spec, data.tokenizer.size if data.tokenizer else 0, origin)
+    sample_tokens = None if spec.objective == "pretrain" else mean_sample_tokens(data)
     return ResolvedJob(
         model=model,
         data=data,
-        training=resolve_training(spec, model, data.samples),
+        training=resolve_training(spec, model, data.samples, sample_tokens),
         objective=spec.objective,
         weights=origin.source if origin else None,
     )
@@ -64,25 +69,28 @@ def check_given_model(spec: JobSpec, model: Architecture, tokenizer_size: int = 
 
 
 def resolve_training(
-    spec: JobSpec, model: Architecture, epoch_samples: int | None
+    spec: JobSpec,
+    model: Architecture,
+    epoch_samples: int | None,
+    sample_tokens: Fraction | None = None,
 ) -> ResolvedTraining:
-    """`epoch_samples` may be None unless the length is in epochs; see `estimate_batch_size`."""
+    """The data's sizes may be None if `has_known_length`; see also `estimate_batch_size`."""
     training = spec.training
-    samples = _samples(spec, epoch_samples)
-    batch_size = _batch_size(spec, model, samples)
+    samples = _samples(spec, model, epoch_samples, sample_tokens)
+    batch_size = _batch_size(spec, model, samples, epoch_samples)
     if training.steps:
         steps = training.steps
     elif samples:
         steps = math.ceil(samples / batch_size)
     else:
-        raise ValueError("a length in epochs needs the size of the data")
+        raise ValueError("this length needs the size of the data")
     warmup_steps = training.schedule.warmup_steps
-    return ResolvedTraining(
+    resolved = ResolvedTraining(
         steps=steps,
         global_batch_size=batch_size,
         learning_rate=_learning_rate(spec, model, steps * batch_size),
         warmup_steps=min(2000, steps // 10) if warmup_steps is None else warmup_steps,
-        schedule=training.schedule,
+        schedule=Schedule.model_validate(training.schedule.model_dump()),
         optimizer=training.optimizer,
         precision=training.precision,
         seed=training.seed,
@@ -90,29 +98,61 @@ def resolve_training(
         validation_samples=training.validation_samples or batch_size,
         phases=training.phases,
     )
+    if isinstance(training, DPOTraining):
+        return resolved.model_copy(update={"beta": training.beta})
+    return resolved
+
+
+def has_known_length(spec: JobSpec) -> bool:
+    """Whether the number of steps follows from the spec alone."""
+    return bool(spec.training.steps or (spec.training.tokens and spec.objective == "pretrain"))
+
+
+def mean_sample_tokens(data: PreparedData) -> Fraction:
+    """Of the conversations or pairs that a job draws, prompts included."""
+    weighted, total = Fraction(0), Fraction(0)
+    for source in data.sources:
+        samples = source.samples(data.sequence_length)
+        share = Fraction(source.weight or samples)
+        weighted, total = weighted + share * source.tokens / samples, total + share
+    return weighted / total
 
 
 def estimate_batch_size(spec: JobSpec, model: Architecture) -> int:
     """The global batch, without reading data.
 
-    It is exact unless the length is in epochs and the batch is left to the scaling law. Then it
-    is that of a run of the compute-optimal length.
+    For pretraining it is exact unless the length is in epochs and the batch is left to the
+    scaling law. Then it is that of a run of the compute-optimal length. For fine-tuning it is
+    exact unless the data is too small for the recipe's batch.
     """
-    return _batch_size(spec, model, _samples(spec, None))
+    return _batch_size(spec, model, _samples(spec, model, None, None), None)
 
 
-def _samples(spec: JobSpec, epoch_samples: int | None) -> Fraction | None:
-    """The length of the run in sequences, where that does not depend on the batch."""
-    if spec.training.tokens:
-        return Fraction(spec.training.tokens, spec.data.sequence_length)
-    if spec.training.epochs and epoch_samples:
+def _samples(
+    spec: JobSpec, model: Architecture, epoch_samples: int | None, sample_tokens: Fraction | None
+) -> Fraction | None:
+    """The length of the run in samples, where that does not depend on the batch."""
+    training, recipe = spec.training, tuning_recipe(spec.objective, model)
+    if training.tokens:
+        each = sample_tokens if recipe else Fraction(spec.data.sequence_length)
+        return training.tokens / each if each else None
+    epochs = training.epochs or (recipe and recipe.epochs)
+    if epochs and epoch_samples and not training.steps:
         # As a decimal: in floats, 1.1 * 100 is a little more than 110.
-        return Fraction(str(spec.training.epochs)) * epoch_samples
+        return Fraction(str(epochs)) * epoch_samples
     return None
 
 
-def _batch_size(spec: JobSpec, model: Architecture, samples: Fraction | None) -> int:
-    if given := spec.training.global_batch_size or spec.model.as_preset.global_batch_size:
+def _batch_size(
+    spec: JobSpec, model: Architecture, samples: Fraction | None, epoch_samples: int | None
+) -> int:
+    if spec.training.global_batch_size:
+        return spec.training.global_batch_size
+    if recipe := tuning_recipe(spec.objective, model):
+        size = samples // _FEWEST_DEFAULT_STEPS if samples else recipe.batch_size
+        size = min(max(size, _SMALLEST_DEFAULT_BATCH), recipe.batch_size)
+        return min(size, epoch_samples or size)
+    if spec.model.preset and (given := spec.model.as_preset.global_batch_size):
         return given
     length = spec.data.sequence_length
     scale = scaling_laws.model_scale(model, length)
@@ -126,11 +166,19 @@ def _batch_size(spec: JobSpec, model: Architecture, samples: Fraction | None) ->
 
 
 def _learning_rate(spec: JobSpec, model: Architecture, samples: int) -> float:
-    if given := spec.training.learning_rate or spec.model.as_preset.learning_rate:
+    if spec.training.learning_rate:
+        return spec.training.learning_rate
+    if recipe := tuning_recipe(spec.objective, model):
+        return recipe.learning_rate
+    if spec.model.preset and (given := spec.model.as_preset.learning_rate):
         return given
     length = spec.data.sequence_length
-    compute = scaling_laws.model_scale(model, length) * samples * length
+    scale = scaling_laws.model_scale(model, length)
+    tokens = float(samples * length)
+    if not spec.model.is_new:
+        # The law is for random weights, and its rate for a short run would wreck trained ones.
+        tokens = max(tokens, _TRAINED_MODEL_TOKENS)
     # The law's rate grows without bound as runs get smaller.
-    rate = scaling_laws.LEARNING_RATE.at(max(compute, scaling_laws.SMALLEST_FITTED_COMPUTE))
+    rate = scaling_laws.LEARNING_RATE.at(max(scale * tokens, scaling_laws.SMALLEST_FITTED_COMPUTE))
     # Rounded, so that the last bits of a machine's pow() do not reach the result.
-    return float(f"{rate:.3g}")
+    return float(f"{rate if spec.model.is_new else rate * _FINAL_FACTOR:.3g}")

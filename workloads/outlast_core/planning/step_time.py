@@ -22,8 +22,7 @@ _OPTIMIZER_BYTES = 28
 
 def micro_batches(work: Workload, layout: Layout) -> int:
     """Those of the busiest replica, for which the others wait."""
-    rows = math.ceil(work.global_batch_size / layout.dp)
-    return math.ceil(rows / layout.micro_batch_size)
+    return math.ceil(work.rows(layout.dp) / layout.micro_batch_size)
 
 
 def step_seconds(work: Workload, layout: Layout) -> float:
@@ -44,7 +43,7 @@ def least_seconds(work: Workload, layout: Layout) -> float:
     stages, layer = layout.stage_layers, work.layer_flops
     slowest = max(max(stages) * layer, stages[-1] * layer + work.head_flops)
     crossing = work.model.layers * layer + work.head_flops
-    rows = math.ceil(work.global_batch_size / layout.dp)
+    rows = work.rows(layout.dp)
     flops = _product_flops(work, layout, math.inf)
     moving = _MEMORY_PASSES * kept_bytes(work, 1, "none") / work.device.memory_bandwidth
     per_token = (crossing + (rows - 1) * slowest) / flops + rows * min(stages) * moving

@@ -1,5 +1,6 @@
 """The work of one step, as the planner's memory and time models see it."""
 
+import math
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -17,17 +18,36 @@ class Workload:
     device: Device
     workers_per_node: int
     mask_between_documents: bool = False
+    conversations: int = 0
+    """In each sample, if samples are packed into rows: 1 for SFT and 2 for DPO."""
+    sample_tokens: float | None = None
+    """The mean size of a packed sample. Default: the largest."""
+
+    @cached_property
+    def mean_length(self) -> float:
+        """Of a sequence or a conversation: the tokens that attend to each other."""
+        if self.conversations and self.sample_tokens:
+            return self.sample_tokens / self.conversations
+        return self.sequence_length
+
+    @cached_property
+    def tokens_per_sample(self) -> float:
+        return max(self.conversations, 1) * self.mean_length
+
+    def rows(self, dp: int) -> int:
+        """How many times sequenceLength tokens the busiest of `dp` replicas takes in a step."""
+        samples = math.ceil(self.global_batch_size / dp)
+        return math.ceil(samples * self.tokens_per_sample / self.sequence_length)
+
+    def most_tokens(self, micro_batch_size: int) -> int:
+        """In one micro-batch. A pair is never split."""
+        return max(micro_batch_size, self.conversations) * self.sequence_length
 
     @cached_property
     def repeats_keys_and_values(self) -> bool:
         """Whether attention runs on a CUDA kernel that takes no grouped heads."""
         flash = self.precision == "bf16" and self.model.head_size <= 128
         return not self.device.is_cpu and (self.mask_between_documents or not flash)
-
-    @cached_property
-    def has_dense_mask(self) -> bool:
-        """Only the GPU's bf16 attention kernel keeps documents apart without one."""
-        return self.mask_between_documents and (self.device.is_cpu or self.precision == "fp32")
 
     @cached_property
     def value_bytes(self) -> int:
@@ -41,7 +61,7 @@ class Workload:
     @cached_property
     def attention_flops(self) -> int:
         """For one token in one layer, forward and backward, with no saving from causality."""
-        return 12 * self.model.hidden_size * self.sequence_length
+        return round(12 * self.model.heads * self.model.head_size * self.mean_length)
 
     @cached_property
     def layer_flops(self) -> int:
@@ -56,12 +76,14 @@ class Workload:
     def model_flops(self) -> int:
         """A step's FLOPs as MFU counts them: attention in full, no recompute and no padding."""
         layer = 6 * self.model.layer_parameters + self.attention_flops
-        tokens = self.global_batch_size * self.sequence_length
+        tokens = round(self.global_batch_size * self.tokens_per_sample)
         return tokens * (self.model.layers * layer + self.head_flops)
 
     def stage_parameters(self, stage_layers: tuple[int, ...], stage: int) -> int:
         """Before tensor parallelism splits them."""
         ends = (stage == 0) + (stage == len(stage_layers) - 1)
+        if self.model.tied_embeddings:
+            ends = min(ends, 1)
         layers = stage_layers[stage] * self.model.layer_parameters
         return layers + ends * self.model.embedding_parameters
 

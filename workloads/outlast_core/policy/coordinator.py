@@ -28,9 +28,9 @@ _RETURN_SECONDS = 2.0
 
 
 class Coordinator:
-    def __init__(self, job: JobState, roll_back: bool = True) -> None:
+    def __init__(self, job: JobState, roll_back: bool = True, skip: bool = True) -> None:
         self.job = job
-        self.triage = Triage(job, roll_back)
+        self.triage = Triage(job, roll_back, skip)
         self.silences = Silences()
         self.nodes_unneeded = False
         self._stopping = self._finishing = self._fell_silent = False

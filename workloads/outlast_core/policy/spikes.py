@@ -86,6 +86,13 @@ class Rollbacks:
         self.skipped = last.skipped if last else []
         self._open = last if last and reached < self._closing_step(last) else None
 
+    @property
+    def under_way(self) -> bool:
+        return self._open is not None
+
+    def give_up(self) -> None:
+        self._open = None
+
     def next(self, trouble: Trouble, epoch: int, attempt: int) -> Rollback | None:
         """None when the tries are used up."""
         last, suspects = self._open, trouble.suspects

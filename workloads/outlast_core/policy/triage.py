@@ -15,16 +15,20 @@ _STORE_RETRY_SECONDS = 5.0
 
 
 class Triage:
-    def __init__(self, job: JobState, roll_back: bool) -> None:
+    def __init__(self, job: JobState, roll_back: bool, skip: bool) -> None:
         self.budget = FailureBudget()
         self.losses = Losses(job.past.steps)
         self.hold_until = -math.inf
         """No attempt may start before this."""
-        self._job, self._roll_back = job, roll_back
+        self._job, self._roll_back, self._skip = job, roll_back, skip
         self._rollbacks = Rollbacks(job.past.rollback, job.past.highest_step)
         self._last_loss: tuple[float, str] = -math.inf, ""
         self._spiked_on: tuple[str, ...] = ()
         self._slow_machines: set[str] = set()
+
+    @property
+    def _may_go_back(self) -> bool:
+        return self._roll_back and (self._skip or not self._rollbacks.under_way)
 
     def node_failed(self, name: str, why: str) -> None:
         """Its agent or its workers are gone."""
@@ -43,7 +47,7 @@ class Triage:
     def rank_failed(self, running: Running, failure: Failure) -> None:
         if failure.cause in ("link", "peer"):
             running.echo = running.echo or (self._job.now, failure)
-        elif failure.cause == "notFinite" and self._roll_back:
+        elif failure.cause == "notFinite" and self._may_go_back:
             step = failure.step
             self._go_back(
                 running, "NotFinite", Trouble(step, range(step, step + 1), failure.message)
@@ -55,10 +59,12 @@ class Triage:
         job = self._job
         self.budget.note_step(step.step)
         if trouble := self.losses.add(step):
-            if self._roll_back:
+            if self._may_go_back:
                 self._go_back(running, "LossSpike", trouble)
             else:
-                job.outbox.warn("LossSpike", trouble.message)
+                replayed = "; it did so in a replay too, so training goes on"
+                job.outbox.warn("LossSpike", trouble.message + replayed * self._roll_back)
+                self._rollbacks.give_up()
         elif (over := self._rollbacks.passed(step.step, job.steps)) and over.tries == 1:
             where = ", ".join(self._spiked_on) or "the nodes of an earlier attempt"
             job.outbox.warn(
