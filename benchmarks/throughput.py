@@ -33,8 +33,8 @@ from outlast_core.data.batch import Batch
 from outlast_core.data.prepared import PreparedData
 from outlast_core.planning.layout import Layout
 from outlast_core.planning.resolved import ResolvedJob, ResolvedTraining
+from outlast_core.weights.config import config_of
 from outlast_train.engine.loop import train
-from outlast_train.model.hugging_face import llama_config
 
 CLOCKS = {"wall": time.perf_counter, "cpu": time.process_time}
 
@@ -96,7 +96,7 @@ def trainer(trial: Trial) -> None:
             trial.step_done()
 
     training, optimizer = trial.job.training, trial.job.training.optimizer
-    shape = llama_config(trial.job.model, trial.job.data.sequence_length)
+    shape = config_of(trial.job.model, trial.job.data.sequence_length)
     config = transformers.LlamaConfig.from_dict(shape | {"use_cache": False})
     model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="sdpa")
     arguments = transformers.TrainingArguments(

@@ -1,7 +1,5 @@
 """The model, its training and its export, against `transformers`."""
 
-import json
-
 import numpy as np
 import pytest
 import torch
@@ -12,9 +10,10 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenize
 from outlast_api.errors import InputError
 from outlast_api.model_spec import ModelSpec
 from outlast_api.training_spec import Optimizer
-from outlast_core import storage
 from outlast_core.data.prepared import TokenizerInfo
-from outlast_train.inference.sample import complete, load_decoder
+from outlast_core.weights.pinning import pin_weights
+from outlast_train.inference.loading import load_decoder
+from outlast_train.inference.sample import complete
 from outlast_train.model import export
 from outlast_train.model.decoder import Decoder
 from outlast_train.model.export import export_model
@@ -90,8 +89,7 @@ def test_parts_export_bf16_shards_band_by_band(tmp_path, trained, monkeypatch):
 def test_an_export_to_s3_holds_the_same_weights(trained, s3):
     _, output, checkpoint = trained
     export_model(make_job(UNUSUAL), s3, str(checkpoint))
-    config = json.loads(storage.read(f"{s3}/model/config.json"))
-    remote, local = (load_decoder(f"{root}/model", config).state_dict() for root in (s3, output))
+    remote, local = (load_decoder(pin_weights(f"{r}/model")).state_dict() for r in (s3, output))
     torch.testing.assert_close(remote, local, rtol=0, atol=0)
 
 

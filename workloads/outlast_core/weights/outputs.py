@@ -41,3 +41,8 @@ def find_checkpoint(uri: str, step: int | None = None) -> Saved:
         kept = ", ".join(checkpoint.name for checkpoint in log.checkpoints)
         raise InputError(f"{output} has no checkpoint {wanted}" + (kept and f"; it has {kept}"))
     return Saved(output, log.job, max(fitting))
+
+
+def stop_ids_of(job: ResolvedJob) -> list[int]:
+    tokenizer = job.data.tokenizer
+    return (tokenizer.stop_ids or [tokenizer.end_id]) if tokenizer else []

@@ -26,7 +26,7 @@ from outlast_core.weights.documents import (
     read_index,
     read_object,
 )
-from outlast_core.weights.outputs import MANIFEST_NAME, find_checkpoint, finished_model
+from outlast_core.weights.outputs import MANIFEST_NAME, find_checkpoint, finished_model, stop_ids_of
 from outlast_core.weights.source import HUB_SCHEME, WeightsSource
 
 _DESCRIPTIONS = (
@@ -110,8 +110,7 @@ def _pin_checkpoint(uri: str) -> Pinned:
     source = WeightsSource(kind="checkpoint", uri=uri, entry=MANIFEST_NAME, versions=versions)
     positions = max(job.model.max_positions or 0, job.data.sequence_length)
     model = job.model.model_copy(update={"max_positions": positions})
-    stop_ids = (job.data.tokenizer.end_id,) if job.data.tokenizer else ()
-    return Pinned(model, source, storage.join(output, "tokenizer"), stop_ids)
+    return Pinned(model, source, storage.join(output, "tokenizer"), tuple(stop_ids_of(job)))
 
 
 def _entry(uri: str, names: list[str]) -> str:

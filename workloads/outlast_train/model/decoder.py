@@ -15,6 +15,7 @@ from outlast_train.model.micro_batch import MicroBatch
 from outlast_train.model.vocabulary import Embedding, Head
 
 DTYPES: dict[Precision, torch.dtype] = {"bf16": torch.bfloat16, "fp32": torch.float32}
+EMBEDDING, HEAD = "embedding.weight", "head.weight"
 
 Objective = Callable[[Head, Tensor, MicroBatch], Tensor]
 """From the head and the last hidden states to a micro-batch's summed loss."""
@@ -70,6 +71,12 @@ class Decoder(nn.Module):
         self.layers = nn.ModuleDict({str(index): Layer(model) for index in range(model.layers)})
         self.norm: Norm | None = Norm(model)
         self.head: Head | None = Head(model)
+        if model.tied_embeddings:
+            self.head.weight = self.embedding.weight
+
+    def stored_name(self, parameter: str) -> str:
+        """A tied head has no state of its own."""
+        return EMBEDDING if parameter == HEAD and self.architecture.tied_embeddings else parameter
 
     def each_layer(self) -> list[Layer]:
         return cast(list[Layer], list(self.layers.values()))
@@ -85,3 +92,10 @@ class Decoder(nn.Module):
         if self.norm is None or self.head is None:
             return hidden
         return objective(self.head, self.norm(hidden), batch)
+
+
+def parameter_shapes(model: Architecture) -> dict[str, tuple[int, ...]]:
+    """Of all that is stored, so without a tied head."""
+    with torch.device("meta"):
+        decoder = Decoder(model, torch.float32)
+    return {name: tuple(weight.shape) for name, weight in decoder.named_parameters()}

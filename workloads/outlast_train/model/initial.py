@@ -16,7 +16,7 @@ def initialise(
 ) -> None:
     """Fills the piece at `offsets` of a parameter whose last dimension has `columns`."""
     if piece.ndim == 1:
-        piece.fill_(1)
+        piece.fill_(0 if name.endswith("_bias") else 1)
         return
     key = xxhash.xxh3_64_intdigest(name.encode(), seed) >> 2
     rows, across = (

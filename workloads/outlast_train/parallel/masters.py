@@ -11,7 +11,7 @@ from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 from torch.overrides import TorchFunctionMode
 
-from outlast_train.model.decoder import Decoder
+from outlast_train.model.decoder import EMBEDDING, HEAD, Decoder
 from outlast_train.model.kernels import accumulate
 from outlast_train.parallel.audit import Audit
 from outlast_train.parallel.collectives import AuditedAllGather, AuditedReduceScatter
@@ -42,7 +42,8 @@ class WholeMasters:
             decoder.embedding.sparse_gradient = True
         for name, shaped in list(decoder.named_parameters()):
             owner, _, attribute = name.rpartition(".")
-            weight = self.weights[name] = torch.empty(shaped.shape, device=device)
+            name = decoder.stored_name(name)
+            weight = self.weights.setdefault(name, torch.empty(shaped.shape, device=device))
             if decoder.dtype != weight.dtype and owner != "embedding":
                 weight = self._copies[name] = torch.empty_like(weight, dtype=decoder.dtype)
             parameter = nn.Parameter(weight)
@@ -91,9 +92,14 @@ class ShardedMasters:
                 unit.set_custom_all_gather(AuditedAllGather(audit))
                 unit.set_custom_reduce_scatter(AuditedReduceScatter(audit))
         self._parameters = dict(decoder.named_parameters())
-        self.weights = {name: _local(weight) for name, weight in self._parameters.items()}
+        self._stored_name = decoder.stored_name
+        self.weights: dict[str, Tensor] = {}
+        for name, parameter in self._parameters.items():
+            self.weights.setdefault(self._stored_name(name), _local(parameter))
 
     def publish(self) -> None:
+        if HEAD in self._parameters and HEAD not in self.weights:
+            _local(self._parameters[HEAD]).copy_(self.weights[EMBEDDING])
         for unit in self._units:
             unit.reshard()
 
@@ -102,9 +108,10 @@ class ShardedMasters:
             unit.set_requires_gradient_sync(last, recurse=False)
 
     def take_gradients(self) -> dict[str, Tensor]:
-        gradients = {}
+        gradients: dict[str, Tensor] = {}
         for name, parameter in self._parameters.items():
-            gradients[name], parameter.grad = _local(parameter.grad), None
+            name, gradient, parameter.grad = self._stored_name(name), _local(parameter.grad), None
+            gradients[name] = gradients[name].add_(gradient) if name in gradients else gradient
         return gradients
 
 

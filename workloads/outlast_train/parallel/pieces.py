@@ -45,8 +45,8 @@ def piece_of(info: TensorInfo, layout: Layout, place: Place) -> Piece:
 
 
 def is_original(info: TensorInfo, place: Place) -> bool:
-    """Of a piece that all peers hold, only the first peer's copy is saved or counted."""
-    return info.tp_dim is not None or place.peer == 0
+    """Of a piece that all peers hold, or two stages, only the first copy is saved or counted."""
+    return place.stage == info.stage and (info.tp_dim is not None or place.peer == 0)
 
 
 def saved_pieces(info: TensorInfo, layout: Layout) -> dict[int, Piece]:

@@ -18,7 +18,7 @@ from outlast_train.parallel.pieces import peer_share
 
 
 def split_dim(name: str, parameter: Tensor) -> int | None:
-    if parameter.ndim == 1:
+    if parameter.ndim == 1 and not name.endswith("_bias"):
         return None
     return 1 if name.endswith((".output", ".down")) else 0
 
@@ -74,7 +74,7 @@ def split_among_peers(decoder: Decoder, group: dist.ProcessGroup) -> None:
 
 
 def sum_among_peers(gradients: list[Tensor], group: dist.ProcessGroup) -> None:
-    """A norm sees only its peer's tokens, so its gradient is a partial sum until this."""
+    """A norm sees only its peer's tokens or heads, so its gradient is a partial sum until this."""
     sizes = [len(gradient) for gradient in gradients]
     if any(sizes):
         total = torch.cat(gradients)

@@ -1,19 +1,27 @@
 """A checkpoint, or a snapshot that nodes hold. Every read is checked against the manifest."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
 from pydantic import ValidationError
+from torch import Tensor
 
 from outlast_core import storage
 from outlast_core.attempt import InMemory
+from outlast_core.data.files import new_hash
 from outlast_core.output.manifest import CheckpointDamagedError, Manifest, rank_file_name
 from outlast_core.peers import Peers, is_peer
 from outlast_train.parallel.pieces import Piece, saved_pieces
-from outlast_train.state.file_format import LENGTH_BYTES, MANIFEST_NAME, checksum, identity
+from outlast_train.state.file_format import (
+    LENGTH_BYTES,
+    MANIFEST_NAME,
+    bytes_of,
+    checksum,
+    identity,
+)
 from outlast_train.state.ranges import is_path, read_into
 
 _USUAL_HEADER = 2**16
@@ -92,11 +100,24 @@ class Checkpoint:
         """Reads pieces that lie end to end in one file, each into its memory."""
         first = next(iter(targets))
         self._read(first.rank, first.start, list(targets.values()))
-        checksums = self.header(first.rank).entries["__metadata__"]
         for stored, content in targets.items():
-            if checksum(content) != checksums.get(stored.key):
-                problem = f"is altered: {stored.key} does not match its checksum"
-                raise self._damaged(first.rank, problem)
+            self._verify(stored, checksum(content))
+
+    def stream(self, stored: Stored, rows: int) -> Iterator[Tensor]:
+        """A piece, `rows` at a time. It is checked only once the last of them has been taken."""
+        hasher, start = new_hash(), stored.start
+        for first in range(0, stored.shape[0], rows):
+            band = torch.empty(min(rows, stored.shape[0] - first), *stored.shape[1:])
+            self._read(stored.rank, start, [bytes_of(band)])
+            hasher.update(bytes_of(band))
+            start += band.nbytes
+            yield band
+        self._verify(stored, hasher.hexdigest())
+
+    def _verify(self, stored: Stored, found: str) -> None:
+        if found != self.header(stored.rank).entries["__metadata__"].get(stored.key):
+            problem = f"is altered: {stored.key} does not match its checksum"
+            raise self._damaged(stored.rank, problem)
 
     def header(self, rank: int) -> _Header:
         if rank not in self._headers:

@@ -64,6 +64,10 @@ def _runs(pieces: Iterable[Stored]) -> list[list[Stored]]:
     return sorted(runs, key=lambda run: run[0].start)
 
 
+def _takes_bytes(target: Tensor) -> bool:
+    return target.is_cpu and target.is_contiguous() and target.dtype == torch.float32
+
+
 def _slices(offsets: Iterable[int], sizes: Iterable[int]) -> tuple[slice, ...]:
     return tuple(slice(start, start + size) for start, size in zip(offsets, sizes, strict=True))
 
@@ -143,7 +147,7 @@ class _Reader(dcp.StorageReader):
         for stored in run:
             item, whole = items[stored], self._wanted[stored.key].tensor
             target = whole[_slices(item.dest_offsets, item.lengths)]
-            if target.is_cpu and target.is_contiguous() and target.shape == stored.shape:
+            if _takes_bytes(target) and target.shape == stored.shape:
                 buffers[stored] = bytes_of(target)
             else:
                 # A checksum covers a whole piece, so all of it is read even if a part is wanted.
@@ -152,7 +156,7 @@ class _Reader(dcp.StorageReader):
                 moves.append((target, spare[_slices(item.storage_offsets, item.lengths)]))
         self._checkpoint.read_run(buffers)
         for target, part in moves:
-            if target.is_cpu:
+            if target.is_cpu and target.dtype == part.dtype:
                 # torch would start a team of threads for each of ours.
                 target.numpy()[...] = part.numpy()
             else:
