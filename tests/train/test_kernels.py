@@ -123,7 +123,7 @@ def test_bounds_mark_each_document_and_each_row():
     data = Counting(length=5).training(1, range(2))
     data.segments[:] = [[3, 3, 4, 4, 4], [4, 5, 5, 5, 6]]
     batch = micro_batch(data, slice(None), torch.device("cpu"), True, length_multiple=2)
-    assert batch.documents.bounds.tolist() == [0, 2, 6, 7, 10, 12]
+    assert batch.documents.queries.bounds.tolist() == [0, 2, 6, 7, 10, 12]
     assert not batch.weights[:, 5].any()
 
 

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 from outlast_core.attempt import Attempt, NumericsError, Wishes
 from outlast_train.engine import loop
-from outlast_train.engine.feed import Share
+from outlast_train.engine.share import Share
 from outlast_train.engine.totals import reduce_step
 from outlast_train.parallel.pipeline import BACKWARD, FORWARD, one_forward_one_backward
 from outlast_train.parallel.stage import build_stage

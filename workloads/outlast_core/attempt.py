@@ -129,7 +129,10 @@ class Host(Protocol):
         """Called on every rank."""
 
     def wishes(self) -> Wishes:
-        """Asked once a step. A wish of any rank rides on the step's reduction to all of them."""
+        """Asked once a step. A wish of any rank rides on the step's reduction to all of them.
+
+        Before "loaded", it is also asked once for each batch of DPO's reference, for `stop` alone.
+        """
 
     def step_done(self, result: StepResult) -> None:
         """Called on rank 0 alone, and before any `snapshot_done` of that step there."""

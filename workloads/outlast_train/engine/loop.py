@@ -3,8 +3,9 @@
 import time
 from contextlib import closing, suppress
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from importlib import import_module
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -12,17 +13,33 @@ from torch import Tensor
 from outlast_core.attempt import Attempt, Host, SnapshotPiece, StepResult, Wishes
 from outlast_core.data.batch import Batches
 from outlast_core.data.batches import is_remote, open_batches
+from outlast_core.data.chat.stored import open_samples
+from outlast_core.data.samples import Samples
 from outlast_core.output.manifest import Manifest, RankFile, TensorInfo
-from outlast_core.planning.resolved import ResolvedTraining
+from outlast_core.planning.resolved import ResolvedJob, ResolvedTraining
 from outlast_train.engine.allocator import keep_freed_memory
 from outlast_train.engine.feed import Feed
 from outlast_train.engine.guard import Guard
 from outlast_train.engine.optimizer import AdamW
+from outlast_train.engine.reference import Reference
+from outlast_train.engine.reference_pass import complete_reference
+from outlast_train.engine.row_reader import RowReader
+from outlast_train.engine.sample_reader import SampleReader
+from outlast_train.engine.share import Reader
 from outlast_train.engine.start import Progress, fill_state
-from outlast_train.engine.totals import Totals, reduce_step, reduce_validation
+from outlast_train.engine.totals import (
+    Tally,
+    Totals,
+    checked_sum,
+    reduce_step,
+    speaks_for_replica,
+    tally_of,
+)
 from outlast_train.engine.vitals import watch_layers
-from outlast_train.model.decoder import DTYPES
+from outlast_train.model.decoder import DTYPES, Objective
+from outlast_train.objectives.dpo import dpo_loss
 from outlast_train.objectives.pretrain import pretrain_loss
+from outlast_train.objectives.sft import sft_loss
 from outlast_train.parallel.pipeline import run_passes
 from outlast_train.parallel.stage import Stage, build_stage
 from outlast_train.state.snapshot import Snapshots
@@ -38,7 +55,7 @@ for _record in (Attempt, Manifest, RankFile, SnapshotPiece, StepResult, TensorIn
 
 
 def train(
-    attempt: Attempt, host: Host, device: torch.device, batches: Batches | None = None
+    attempt: Attempt, host: Host, device: torch.device, batches: Batches | Samples | None = None
 ) -> None:
     """Trains to the last step or to a wish to stop, and returns once that step's snapshot is whole.
 
@@ -50,30 +67,24 @@ def train(
     else:
         keep_freed_memory()
     remote = batches is None and is_remote(job.data, attempt.output)
-    if batches is None:
-        batches = open_batches(
-            job.data,
-            attempt.output,
-            seed=training.seed,
-            global_batch_size=training.global_batch_size,
-            vocab_size=job.model.vocab_size,
-            validation_samples=training.validation_samples,
-        )
     stage = build_stage(job.model, DTYPES[training.precision], attempt.layout, device)
+    reader = _reader(job, stage, batches or _open_data(job, attempt.output))
     watch_layers(stage, host.vitals)
     host.reached("formed")
+    # Before the state is loaded, so that the model is free to hold the starting weights.
+    stopped = isinstance(reader, SampleReader) and not complete_reference(attempt, reader, host)
     optimizer = AdamW(stage.masters.weights, training.optimizer)
     progress = fill_state(attempt, stage, optimizer.state(), host.vitals)
     stage.masters.publish()
     host.reached("loaded")
     with (
-        closing(Feed(batches, job, stage, host.vitals, remote)) as feed,
+        closing(Feed(reader, job, attempt.layout.dp, host.vitals, remote)) as feed,
         closing(Snapshots(stage, optimizer.state(), host)) as snapshots,
     ):
         guard = Guard(stage, attempt.usual_grad_norm)
-        steps = _Steps(training, stage, optimizer, feed, snapshots, guard, host)
-        while progress.step < training.steps:
-            progress, wishes = steps.take(progress, validate=batches.validation_rows > 0)
+        steps = _Steps(training, _objective(job), stage, optimizer, feed, snapshots, guard, host)
+        while progress.step < training.steps and not stopped:
+            progress, wishes = steps.take(progress)
             if wishes.stop:
                 break
             if wishes.save and not wishes.no_room and progress.step < training.steps:
@@ -82,9 +93,34 @@ def train(
         snapshots.wait_until_done()
 
 
+def _open_data(job: ResolvedJob, output: str) -> Batches | Samples:
+    return (open_batches if job.objective == "pretrain" else open_samples)(
+        job.data,
+        output,
+        seed=job.training.seed,
+        global_batch_size=job.training.global_batch_size,
+        vocab_size=job.model.vocab_size,
+        validation_samples=job.training.validation_samples,
+    )
+
+
+def _reader(job: ResolvedJob, stage: Stage, data: Batches | Samples) -> Reader:
+    if job.objective == "pretrain":
+        return RowReader(cast(Batches, data), job, stage)
+    samples = cast(Samples, data)
+    return SampleReader(samples, job, stage, Reference(samples) if job.objective == "dpo" else None)
+
+
+def _objective(job: ResolvedJob) -> Objective:
+    if job.objective == "dpo":
+        return partial(dpo_loss, beta=job.training.beta)
+    return sft_loss if job.objective == "sft" else pretrain_loss
+
+
 @dataclass(frozen=True)
 class _Steps:
     training: ResolvedTraining
+    objective: Objective
     stage: Stage
     optimizer: AdamW
     feed: Feed
@@ -92,24 +128,27 @@ class _Steps:
     guard: Guard
     host: Host
 
-    def take(self, before: Progress, validate: bool) -> tuple[Progress, Wishes]:
+    def take(self, before: Progress) -> tuple[Progress, Wishes]:
         step = before.step + 1
         learning_rate = self.training.learning_rate_at(step)
         totals = self._learn(step, learning_rate)
         due = step % self.training.validation_every == 0 or step == self.training.steps
-        validation_loss = self._validate() if validate and due else None
-        progress = Progress(step, before.total_tokens + totals.targets)
+        validation = self._validate() if due and self.feed.validation_size else {}
+        targets = round(totals.tally.targets)
+        progress = Progress(step, before.total_tokens + targets)
         if torch.distributed.get_rank() == 0:
             result = StepResult(
                 step=step,
                 loss=totals.loss,
                 grad_norm=totals.grad_norm,
                 learning_rate=learning_rate,
-                step_tokens=totals.targets,
+                step_tokens=targets,
                 total_tokens=progress.total_tokens,
                 time=time.time(),
                 sample_digest=totals.digest,
-                validation_loss=validation_loss,
+                reward_margin=totals.tally.reward_margin(self.training.beta),
+                reward_accuracy=totals.tally.reward_accuracy,
+                **validation,
             )
             self.host.step_done(result)
         return progress, totals.wishes
@@ -120,7 +159,7 @@ class _Steps:
         wishes = cache(self._wishes)
 
         def compute() -> tuple[dict[str, Tensor], Totals]:
-            loss = run_passes(self.stage, share.micro_batches, pretrain_loss)
+            loss = run_passes(self.stage, share.micro_batches, self.objective)
             gradients = self.stage.take_gradients()
             return gradients, reduce_step(self.stage, loss, gradients, share, wishes())
 
@@ -128,7 +167,7 @@ class _Steps:
         excess = (totals.grad_norm + _CLIP_EPSILON) / self.training.optimizer.gradient_clip
         self.snapshots.wait_for_copy()
         # The gradients are still sums, so one division both averages and clips them.
-        divisor = max(totals.targets, 1) * max(excess, 1.0)
+        divisor = totals.tally.terms * max(excess, 1.0)
         self.optimizer.update(gradients, step, learning_rate, divisor)
         self.stage.masters.publish()
         self.host.vitals.ticks += 1
@@ -139,9 +178,16 @@ class _Steps:
         return wishes.model_copy(update={"no_room": True}) if self.snapshots.writing else wishes
 
     @torch.no_grad()
-    def _validate(self) -> float:
-        loss, targets = torch.zeros((), dtype=torch.float64, device=self.stage.device), 0.0
+    def _validate(self) -> dict[str, float | None]:
+        stage, sums = self.stage, []
         for share in self.feed.validation():
-            loss += run_passes(self.stage, share.micro_batches, pretrain_loss)
-            targets += share.targets
-        return reduce_validation(self.stage, loss, targets)
+            loss = run_passes(stage, share.micro_batches, self.objective)
+            sums.append(torch.cat([loss[None], tally_of(share, stage.device)]))
+        own = torch.stack(sums).sum(0) * speaks_for_replica(stage)
+        total, *counted = checked_sum(stage, own, "validation")
+        tally = Tally(*counted)
+        return {
+            "validation_loss": total / tally.terms,
+            "validation_reward_margin": tally.reward_margin(self.training.beta),
+            "validation_reward_accuracy": tally.reward_accuracy,
+        }

@@ -2,12 +2,15 @@
 
 import math
 from dataclasses import dataclass
+from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from outlast_core.attempt import CorruptionError, Wishes
-from outlast_train.engine.feed import DIGEST_MODULUS, Share
+from outlast_train.engine.share import DIGEST_MODULUS, Share
+from outlast_train.model.micro_batch import on_device
 from outlast_train.parallel.audit import Books
 from outlast_train.parallel.pieces import is_original
 from outlast_train.parallel.stage import Stage
@@ -16,13 +19,41 @@ from outlast_train.parallel.stage import Stage
 _HALF = 2**27
 
 
+class Tally(NamedTuple):
+    """Sums over a share, or over a whole batch."""
+
+    targets: float
+    pairs: float
+    gain: float
+    wins: float
+    """The pairs whose gain is positive."""
+
+    @property
+    def terms(self) -> float:
+        """What the summed loss is divided by."""
+        return self.pairs or max(self.targets, 1)
+
+    def reward_margin(self, beta: float) -> float | None:
+        return beta * self.gain / self.pairs if self.pairs else None
+
+    @property
+    def reward_accuracy(self) -> float | None:
+        return self.wins / self.pairs if self.pairs else None
+
+
+def tally_of(share: Share, device: torch.device) -> Tensor:
+    gains = share.gains(device)
+    known = on_device(np.array([share.targets, len(gains)], np.float64), device)
+    return torch.cat([known, torch.stack([gains, (gains > 0).double()]).sum(1)])
+
+
 @dataclass(frozen=True)
 class Totals:
-    """The same on every rank, but for `own`. The loss and the norm are per target."""
+    """The same on every rank, but for `own`. The loss and the norm are per target, or per pair."""
 
     loss: float
     grad_norm: float
-    targets: int
+    tally: Tally
     digest: int
     wishes: Wishes
     balanced: bool
@@ -38,16 +69,19 @@ class Totals:
 def reduce_step(
     stage: Stage, loss: Tensor, gradients: dict[str, Tensor], share: Share, wishes: Wishes
 ) -> Totals:
-    counted = (share.targets, *divmod(share.digest, _HALF)) if _counts(stage) else (0, 0, 0)
-    measured = torch.stack([loss * _counts(stage), _squared_norm(stage, gradients)])
+    counts = speaks_for_replica(stage)
+    measured = torch.stack([loss * counts, _squared_norm(stage, gradients)])
     own = torch.cat([measured, stage.audit.close_books()])
-    known = own.new_tensor([*counted, wishes.save, wishes.stop, wishes.no_room])
-    sums = stage.audit.sum_over_ranks(torch.cat([known, own]))
-    targets, high, low, save, stop, no_room, total, squares, *books = sums
+    digest = divmod(share.digest * counts, _HALF)
+    known = own.new_tensor([*digest, wishes.save, wishes.stop, wishes.no_room])
+    counted = tally_of(share, stage.device) * counts
+    sums = stage.audit.sum_over_ranks(torch.cat([counted, known, own]))
+    tally = Tally(*sums[: len(counted)])
+    high, low, save, stop, no_room, total, squares, *books = sums[len(counted) :]
     return Totals(
-        loss=total / max(targets, 1),
-        grad_norm=math.sqrt(squares) / max(targets, 1),
-        targets=round(targets),
+        loss=total / tally.terms,
+        grad_norm=math.sqrt(squares) / tally.terms,
+        tally=tally,
         digest=(int(high) * _HALF + int(low)) % DIGEST_MODULUS,
         wishes=Wishes(save=save > 0, stop=stop > 0, no_room=no_room > 0),
         balanced=Books(*books).balance(),
@@ -55,17 +89,16 @@ def reduce_step(
     )
 
 
-def reduce_validation(stage: Stage, loss: Tensor, targets: float) -> float:
-    counted = torch.stack([loss, loss.new_tensor(targets)]) * _counts(stage)
-    sums = stage.audit.sum_over_ranks(torch.cat([counted, stage.audit.close_books()]))
-    total, targets, *books = sums
-    if not Books(*books).balance():
-        raise CorruptionError("a collective returned garbage during validation")
-    return total / max(targets, 1)
+def checked_sum(stage: Stage, values: Tensor, during: str) -> list[float]:
+    """The sum over all ranks, after passes that have no second try."""
+    sums = stage.audit.sum_over_ranks(torch.cat([values, stage.audit.close_books()]))
+    if not Books(*sums[len(values) :]).balance():
+        raise CorruptionError(f"a collective returned garbage during {during}")
+    return sums[: len(values)]
 
 
-def _counts(stage: Stage) -> bool:
-    """One rank speaks for each replica."""
+def speaks_for_replica(stage: Stage) -> bool:
+    """One rank does for each."""
     place = stage.groups.place
     return place.peer == 0 and place.stage == stage.layout.pp - 1
 

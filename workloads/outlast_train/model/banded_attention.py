@@ -17,9 +17,9 @@ _NARROWEST_BAND = 64
 _MOST_BANDS = 8
 
 
-def banded_attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor) -> Tensor:
-    """Heads are (rows, heads, length, size). `mask` is added to the scores, and is causal."""
-    return cast(Tensor, _BandedAttention.apply(query, key, value, mask))
+def banded_attention(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    """Causal. Heads are (rows, heads, length, size); the queries belong to the last keys."""
+    return cast(Tensor, _BandedAttention.apply(query, key, value))
 
 
 def _band(heads: Tensor, span: slice, kv_heads: int) -> Tensor:
@@ -28,41 +28,43 @@ def _band(heads: Tensor, span: slice, kv_heads: int) -> Tensor:
 
 
 def _bands(
-    query: Tensor, key: Tensor, value: Tensor, mask: Tensor
+    query: Tensor, key: Tensor, value: Tensor
 ) -> Iterator[tuple[slice, Tensor, Tensor, Tensor, Tensor]]:
     """From the last band back: its span, scaled queries, keys, values and probabilities."""
     rows, heads, length, size = query.shape
     width = max(_NARROWEST_BAND, -(-length // _MOST_BANDS))
-    query = query * size**-0.5
+    query, earlier = query * size**-0.5, key.shape[2] - length
+    unseen = query.new_full((width, width), -torch.inf).triu_(1)
     for start in reversed(range(0, length, width)):
         span = slice(start, min(start + width, length))
         queries = _band(query, span, key.shape[1])
-        keys, values = (_band(each, slice(span.stop), key.shape[1]) for each in (key, value))
+        seen, own = slice(earlier + span.stop), span.stop - start
+        keys, values = (_band(each, seen, key.shape[1]) for each in (key, value))
         scores = queries @ keys.mT
-        scores.view(rows, heads, -1, span.stop).add_(mask[:, :, span, : span.stop])
+        scores.view(rows * heads, own, -1)[..., -own:].add_(unseen[:own, :own])
         yield span, queries, keys, values, torch.softmax(scores, -1, out=scores)
 
 
 class _BandedAttention(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, mask: Tensor) -> Tensor:
-        ctx.save_for_backward(query, key, value, mask)
+    def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        ctx.save_for_backward(query, key, value)
         mixed = torch.empty_like(query)
-        for span, _, _, values, probabilities in _bands(query, key, value, mask):
+        for span, _, _, values, probabilities in _bands(query, key, value):
             mixed[:, :, span] = (probabilities @ values).view_as(mixed[:, :, span])
         return mixed
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor, Tensor, None]:
-        query, key, value, mask = ctx.saved_tensors
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        query, key, value = ctx.saved_tensors
         of_query, of_key, of_value = torch.empty_like(query), *map(torch.zeros_like, (key, value))
-        for span, queries, keys, values, probabilities in _bands(query, key, value, mask):
+        for span, queries, keys, values, probabilities in _bands(query, key, value):
             of_mixed = _band(gradient, span, key.shape[1])
             of_scores = torch._softmax_backward_data(
                 of_mixed @ values.mT, probabilities, -1, probabilities.dtype
             )
             of_query[:, :, span] = (of_scores @ keys).view_as(of_query[:, :, span])
             seen = (*key.shape[:2], *keys.shape[1:])
-            of_key[:, :, : span.stop].add_((of_scores.mT @ queries).view(seen))
-            of_value[:, :, : span.stop].add_((probabilities.mT @ of_mixed).view(seen))
-        return of_query.mul_(query.shape[3] ** -0.5), of_key, of_value, None
+            of_key[:, :, : seen[2]].add_((of_scores.mT @ queries).view(seen))
+            of_value[:, :, : seen[2]].add_((probabilities.mT @ of_mixed).view(seen))
+        return of_query.mul_(query.shape[3] ** -0.5), of_key, of_value

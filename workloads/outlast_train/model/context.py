@@ -15,7 +15,7 @@ from outlast_train.model.rope import rope_frequencies
 
 
 class Context:
-    """What all layers need to know of a micro-batch: its shape, angles and mask."""
+    """What all layers need to know of a micro-batch: its shape, angles and documents."""
 
     def __init__(
         self, model: Architecture, tokens: Tensor, documents: Documents | None, dtype: torch.dtype
@@ -27,25 +27,11 @@ class Context:
         angles = positions[:, :, None, None] * rope_frequencies(model, device)
         cos, sin = angles.cos().to(dtype), angles.sin().to(dtype)
         self._tables = {1: (torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1))}
-        fits_bands = dtype == torch.bfloat16 and self.length <= LONGEST_ROW
-        self.banded = tokens.is_cpu and fits_bands and cpu_multiplies_bf16()
-        # On a CPU, torch's fused kernel is faster and more exact in fp32.
-        self.score_dtype = torch.float32 if tokens.is_cpu and not self.banded else dtype
-        self.bounds: Tensor | None = None
-        self.mask: Tensor | None = None
-        flash = _has_flash_kernel(device, dtype, size)
+        self.documents = documents
+        self.flash = _has_flash_kernel(device, dtype, size)
         # Of CUDA's fused kernels, only flash over whole rows takes grouped heads. For the others
         # torch would fall back to a kernel that keeps every score.
-        self.takes_grouped_heads = tokens.is_cpu or (flash and not documents)
-        if documents and flash:
-            self.bounds = documents.bounds
-        elif documents or self.banded:
-            unseen = (places[:, None] < places)[None, None]
-            if documents:
-                segments = documents.segments[:, None]
-                unseen = unseen | (segments[..., None] != segments[..., None, :])
-            # Additive, or each layer would convert it and keep its own copy.
-            self.mask = torch.where(unseen, -torch.inf, 0.0).to(self.score_dtype)
+        self.takes_grouped_heads = tokens.is_cpu or (self.flash and not documents)
 
     def rotated(self, heads: Tensor) -> Tensor:
         # A CPU does not vectorise over one short head, so there each head gets its own table.
@@ -68,27 +54,47 @@ def _has_flash_kernel(device: torch.device, dtype: torch.dtype, head_size: int) 
 
 def attend(query: Tensor, key: Tensor, value: Tensor, context: Context) -> Tensor:
     """All of the shape (rows, length, heads, head size)."""
-    group = query.shape[2] // key.shape[2]
+    group, documents = query.shape[2] // key.shape[2], context.documents
+    if documents and documents.key_places is not None:
+        places = documents.key_places
+        key, value = (heads.flatten(0, 1).index_select(0, places)[None] for heads in (key, value))
     if group > 1 and not context.takes_grouped_heads:
         key, value = (heads.repeat_interleave(group, dim=2) for heads in (key, value))
-    if context.bounds is not None:
-        query, key, value = (heads.flatten(0, 1) for heads in (query, key, value))
-        bounds, longest = context.bounds, context.length
-        mixed = varlen_attn(
-            query, key, value, bounds, bounds, longest, longest, window_size=(-1, 0)
-        )
-        return cast(Tensor, mixed).view(context.rows, context.length, *query.shape[1:])
+    if not documents:
+        return _attend_in_rows(query, key, value)
+    kernel = _flash_in_documents if context.flash else _attend_in_each_document
+    mixed = kernel(query.flatten(0, 1), key.flatten(0, 1), value.flatten(0, 1), documents)
+    return mixed.view(query.shape)
+
+
+def _flash_in_documents(query: Tensor, key: Tensor, value: Tensor, documents: Documents) -> Tensor:
+    """The kernel aligns a document's last query with its last key."""
+    queries, keys = documents.queries, documents.keys
+    spans = queries.bounds, keys.bounds, max(queries.sizes), max(keys.sizes)
+    return cast(Tensor, varlen_attn(query, key, value, *spans, window_size=(-1, 0)))
+
+
+def _attend_in_each_document(
+    query: Tensor, key: Tensor, value: Tensor, documents: Documents
+) -> Tensor:
+    keys, values = (heads[None].split(documents.keys.sizes, 1) for heads in (key, value))
+    queries = query[None].split(documents.queries.sizes, 1)
+    return torch.cat(list(map(_attend_in_rows, queries, keys, values)), 1)
+
+
+def _attend_in_rows(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    """The queries belong to the last of the keys."""
     query, key, value = (heads.transpose(1, 2) for heads in (query, key, value))
-    if context.banded and context.mask is not None:
-        return banded_attention(query, key, value, context.mask).transpose(1, 2)
-    dtype = query.dtype
-    query, key, value = (heads.to(context.score_dtype) for heads in (query, key, value))
+    dtype, length = query.dtype, key.shape[2]
+    if query.is_cpu and dtype == torch.bfloat16 and length <= LONGEST_ROW and cpu_multiplies_bf16():
+        return banded_attention(query, key, value).transpose(1, 2)
+    if query.is_cpu:
+        # There, torch's fused kernel is faster and more exact in fp32.
+        query, key, value = query.float(), key.float(), value.float()
+    if earlier := length - query.shape[2]:
+        # It aligns the first query with the first key, and a mask would grow with their product.
+        query = functional.pad(query, (0, 0, earlier, 0))
     attended = functional.scaled_dot_product_attention(
-        query,
-        key,
-        value,
-        attn_mask=context.mask,
-        is_causal=context.mask is None,
-        enable_gqa=key.shape[1] < query.shape[1],
+        query, key, value, is_causal=True, enable_gqa=key.shape[1] < query.shape[1]
     )
-    return attended.to(dtype).transpose(1, 2)
+    return attended[:, :, earlier:].to(dtype).transpose(1, 2)

@@ -61,6 +61,27 @@ class Head(nn.Module):
         arguments = (targets.flatten(), weights.flatten(), self.share, torch.is_grad_enabled())
         return cast(Tensor, _LogLikelihood.apply(hidden, self.weight, *arguments))
 
+    def log_probabilities(self, hidden: Tensor, targets: Tensor) -> Tensor:
+        """Of each target, for a loss that is not linear in them."""
+        arguments = (targets, self.share, torch.is_grad_enabled())
+        return cast(Tensor, _LogProbabilities.apply(hidden, self.weight, *arguments))
+
+
+def _chunks(hidden: Tensor, share: VocabularyShare) -> list[slice]:
+    # Ranks that hold a row more or less must still cut the same chunks.
+    most = min(_CHUNK_TOKENS, _CHUNK_BYTES // (share.most_rows * hidden.itemsize))
+    size = math.ceil(len(hidden) / math.ceil(len(hidden) / most))
+    return [slice(start, start + size) for start in range(0, len(hidden), size)]
+
+
+def _gradients(
+    logits: Tensor, scale: Tensor, hidden: Tensor, weight: Tensor, of_weight: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    """From a chunk's gradient, `logits * scale`: that of its states, and the weight's so far."""
+    # Scaling the rows of the small factors saves a pass over the logits.
+    part = product(logits.T, (hidden * scale).to(hidden.dtype))
+    return product(logits, weight) * scale, accumulate(of_weight, part)
+
 
 class _LogLikelihood(torch.autograd.Function):
     """Takes both gradients while a chunk's logits exist, so none is kept or computed twice."""
@@ -75,23 +96,17 @@ class _LogLikelihood(torch.autograd.Function):
         share: VocabularyShare,
         training: bool,
     ) -> Tensor:
-        # Ranks that hold a row more or less must still cut the same chunks.
-        most = min(_CHUNK_TOKENS, _CHUNK_BYTES // (share.most_rows * hidden.itemsize))
-        size = math.ceil(len(hidden) / math.ceil(len(hidden) / most))
         total = hidden.new_zeros((), dtype=torch.float64)
         hidden_gradient = torch.empty_like(hidden)
         weight_gradient: Tensor | None = None
-        for start in range(0, len(hidden), size):
-            chunk = slice(start, start + size)
+        for chunk in _chunks(hidden, share):
             logits = product(hidden[chunk], weight.T)
             log_probabilities, sums = _replace_with_gradient(logits, targets[chunk], share)
             total += (log_probabilities * weights[chunk]).sum(dtype=torch.float64)
             if training:
-                # Scaling the rows of the small factors saves a pass over the logits.
-                scale = -weights[chunk, None] / sums
-                hidden_gradient[chunk] = product(logits, weight) * scale
-                part = product(logits.T, (hidden[chunk] * scale).to(hidden.dtype))
-                weight_gradient = accumulate(weight_gradient, part)
+                hidden_gradient[chunk], weight_gradient = _gradients(
+                    logits, -weights[chunk, None] / sums, hidden[chunk], weight, weight_gradient
+                )
             del logits
         if weight_gradient is not None:
             ctx.save_for_backward(hidden_gradient, weight_gradient.to(weight.dtype))
@@ -101,6 +116,48 @@ class _LogLikelihood(torch.autograd.Function):
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         of_hidden, of_weight = (saved.mul_(gradient) for saved in ctx.saved_tensors)
         return of_hidden, of_weight, None, None, None, None
+
+
+class _LogProbabilities(torch.autograd.Function):
+    """Keeps the first chunks' logits, up to `_CHUNK_BYTES`, and computes the others again."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        hidden: Tensor,
+        weight: Tensor,
+        targets: Tensor,
+        share: VocabularyShare,
+        training: bool,
+    ) -> Tensor:
+        ctx.save_for_backward(hidden, weight, targets)
+        ctx.share, ctx.kept = share, []
+        results = []
+        for chunk in _chunks(hidden, share):
+            logits = product(hidden[chunk], weight.T)
+            log_probabilities, sums = _replace_with_gradient(logits, targets[chunk], share)
+            results.append(log_probabilities)
+            tokens = min(chunk.stop, len(hidden))
+            if training and tokens * share.most_rows * hidden.itemsize <= _CHUNK_BYTES:
+                ctx.kept.append((logits, sums))
+            del logits
+        return torch.cat(results)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        hidden, weight, targets = ctx.saved_tensors
+        of_hidden, of_weight = torch.empty_like(hidden), None
+        for chunk in _chunks(hidden, ctx.share):
+            if ctx.kept:
+                logits, sums = ctx.kept.pop(0)
+            else:
+                logits = product(hidden[chunk], weight.T)
+                sums = _replace_with_gradient(logits, targets[chunk], ctx.share)[1]
+            of_hidden[chunk], of_weight = _gradients(
+                logits, -gradient[chunk, None] / sums, hidden[chunk], weight, of_weight
+            )
+            del logits
+        return of_hidden, of_weight, None, None, None
 
 
 def _replace_with_gradient(

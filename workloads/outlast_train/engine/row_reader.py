@@ -1,0 +1,51 @@
+"""A replica's rows of a pretraining batch."""
+
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+import torch
+
+from outlast_core.data.batch import Batch, Batches
+from outlast_core.planning.resolved import ResolvedJob
+from outlast_train.engine.share import HostShare, Share, digest_of
+from outlast_train.model.micro_batch import MicroBatch, micro_batch
+from outlast_train.parallel.stage import Stage
+
+
+@dataclass(frozen=True)
+class RowReader:
+    batches: Batches
+    job: ResolvedJob
+    stage: Stage
+
+    @property
+    def validation_size(self) -> int:
+        return self.batches.validation_rows
+
+    def training(self, batch: int) -> HostShare:
+        own = self._own(range(self.job.training.global_batch_size))
+        return partial(self._share, self.batches.training(batch, own), own) if own else self._blank
+
+    def validation(self, rows: range) -> HostShare:
+        own = self._own(rows)
+        return partial(self._share, self.batches.validation(own), own) if own else self._blank
+
+    def _own(self, rows: range) -> range:
+        own = self.stage.layout.rows_of(self.stage.groups.place.replica, len(rows))
+        return rows[own.start : own.stop]
+
+    def _share(self, batch: Batch, rows: range) -> Share:
+        layout, masked = self.stage.layout, self.job.data.mask_between_documents
+        size = layout.micro_batch_size
+        micro_batches = [
+            micro_batch(batch, slice(start, start + size), self.stage.device, masked, layout.tp)
+            for start in range(0, len(rows), size)
+        ]
+        contents = zip(batch.sample_ids, batch.tokens, batch.targets, batch.weights, strict=True)
+        digest = digest_of(zip(rows, contents, strict=True))
+        return Share(micro_batches, float(batch.weights.sum(dtype=np.float64)), digest)
+
+    def _blank(self) -> Share:
+        tokens = torch.zeros(1, self.stage.layout.tp, dtype=torch.int64, device=self.stage.device)
+        return Share([MicroBatch(tokens, tokens, tokens.float())])
