@@ -18,9 +18,13 @@ MINIMAL = {
 }
 
 
-def spec_with(*changes, **sections):
-    """The minimal spec with whole `sections` replaced, then `changes` such as `nodes.count=2`."""
-    resource = json.loads(json.dumps({**MINIMAL, "spec": {**MINIMAL["spec"], **sections}}))
+def resource_with(*changes, kind="PretrainJob", **sections):
+    """The minimal job with whole `sections` replaced, then `changes` such as `nodes.count=2`."""
+    resource = json.loads(json.dumps(MINIMAL | {"kind": kind, "spec": MINIMAL["spec"] | sections}))
     for change in changes:
         resource = apply_override(resource, f"spec.{change}")
-    return parse_job(resource).spec
+    return resource
+
+
+def spec_with(*changes, **options):
+    return parse_job(resource_with(*changes, **options)).spec

@@ -8,14 +8,18 @@ from pathlib import Path
 
 import pytest
 
+from outlast_api.job import KINDS
+from outlast_api.jobfile import load_jobs
+
 EXAMPLES = Path(__file__).parents[2] / "examples"
 KEYS = "parameters steps nodes dp tp pp microBatchSize recompute memoryGiB stepSeconds mfu"
 
 
 def outlast(command, size, *options, **environment):
     program = Path(sys.executable).with_name("outlast")
+    name = size if "-" in size else f"pretrain-{size}"
     return subprocess.run(
-        [program, command, EXAMPLES / f"pretrain-{size}.yaml", *options],
+        [program, command, EXAMPLES / f"{name}.yaml", *options],
         capture_output=True,
         text=True,
         env=os.environ | environment,
@@ -39,6 +43,18 @@ def test_the_67b_is_planned_without_its_data():
 def test_a_cpu_job_in_epochs_has_a_layout_but_no_steps():
     plan = planned("tiny", "--set", "spec.training={epochs: 2}", "--set", "spec.nodes.count=3")
     assert (plan["steps"], plan["nodes"], plan["dp"], plan["device"]) == (None, 3, 3, "cpu")
+
+
+def test_a_chain_is_planned_before_any_of_it_has_run():
+    result = outlast("plan", "chain-tiny", "--json")
+    plans = [json.loads(line) for line in result.stdout.splitlines()]
+    assert [plan["kind"] for plan in plans] == ["PretrainJob", "SFTJob", "DPOJob"]
+    assert len({plan["parameters"] for plan in plans}) == 1
+
+
+def test_every_example_is_valid():
+    kinds = {link.job.kind for path in EXAMPLES.glob("*.yaml") for link in load_jobs(path)}
+    assert kinds == set(KINDS)
 
 
 @pytest.mark.parametrize(

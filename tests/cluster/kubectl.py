@@ -88,7 +88,7 @@ class Namespace:
 
     def submit(self, resource):
         self.apply(resource)
-        return Job(self, resource["metadata"]["name"])
+        return Job(self, resource["metadata"]["name"], resource["kind"])
 
     def describe(self):
         """All that explains a failed test."""
@@ -107,9 +107,10 @@ class Namespace:
 class Job:
     namespace: Namespace
     name: str
+    kind: str = "PretrainJob"
 
     def kubectl(self, verb, *options):
-        return self.namespace.kubectl(verb, f"pretrainjob/{self.name}", *options)
+        return self.namespace.kubectl(verb, f"{self.kind}/{self.name}", *options)
 
     def status(self):
         return json.loads(self.kubectl("get", "-o", "json")).get("status", {})

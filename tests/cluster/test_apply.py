@@ -6,7 +6,7 @@ import random
 import pytest
 
 from outlast_api.errors import InputError
-from outlast_api.jobfile import load_job
+from outlast_api.jobfile import load_jobs
 from outlast_api.model_spec import PRESETS
 from outlast_api.validation import parse_job
 from tests.cluster.kubectl import ROOT, CommandError, Namespace
@@ -15,6 +15,7 @@ from tests.operator.jobs import job
 pytestmark = pytest.mark.cluster
 
 SHAPE = {"layers": 2, "hiddenSize": 96, "heads": 6}
+HUB = {"preset": None, "weights": "hf://org/name"}
 WRONG_IN_THE_SAME_WORDS = {
     "tp and a preset's heads": {"parallelism": {"tp": 3}},
     "tp and a preset's kvHeads": {"parallelism": {"tp": 4}},
@@ -31,6 +32,13 @@ WRONG_IN_THE_SAME_WORDS = {
     "odd heads": {"model": {"preset": None, "shape": SHAPE | {"heads": 5}}},
     "some weights": {"data": {"sources": [{"uri": "s3://a", "weight": 1}, {"uri": "s3://b"}]}},
     "no interval": {"checkpoint": {"maxInterval": "0m"}},
+    "weights and a preset": {"kind": "SFTJob", "model": {"weights": "hf://org/name"}},
+    "weights and ropeBase": {"kind": "SFTJob", "model": HUB | {"ropeBase": 500000}},
+    "too few workers for weights": {"kind": "DPOJob", "model": HUB, "parallelism": {"tp": 3}},
+    "two lengths of DPO": {"kind": "DPOJob", "training": {"epochs": 1}},
+    "a mask in SFT": {"kind": "SFTJob", "data": {"maskBetweenDocuments": True}},
+    "a textField": {"kind": "SFTJob", "data": {"sources": [{"uri": "s3://a", "textField": "b"}]}},
+    "a template in pretraining": {"model": {"chatTemplate": "a"}},
 }
 
 
@@ -91,7 +99,9 @@ def _accepts(judge, resource):
 
 
 def test_the_servers_defaults_are_the_models(dry_run):
-    examples = [load_job(path).model_dump(mode="json") for path in ROOT.glob("examples/*.yaml")]
+    links = [link for path in ROOT.glob("examples/*.yaml") for link in load_jobs(path)]
+    examples = [link.job.model_dump(mode="json") for link in links]
+    examples += [job(kind=kind, model=HUB, training=None) for kind in ("SFTJob", "DPOJob")]
     for resource in [job(), job(training={"steps": None, "tokens": "1.5B"}), *examples]:
         assert parse_job(dry_run(resource)).spec == parse_job(resource).spec
 

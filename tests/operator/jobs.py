@@ -3,7 +3,7 @@
 from outlast_operator.merging import merge
 
 
-def job(name="demo", **spec):
+def job(name="demo", kind="PretrainJob", **spec):
     """A valid job, with `spec` merged over it. A field set to None is left out."""
     valid = {
         "model": {"preset": "tiny"},
@@ -14,7 +14,7 @@ def job(name="demo", **spec):
     }
     return {
         "apiVersion": "training.outlast.dev/v1alpha1",
-        "kind": "PretrainJob",
+        "kind": kind,
         "metadata": {"name": name},
         "spec": _without_none(merge(valid, spec)),
     }

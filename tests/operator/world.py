@@ -34,7 +34,7 @@ class World:
         self.now = datetime(2030, 1, 1, tzinfo=UTC)
         self.pods, self.others, self.events = {}, {}, []
         self.made = []
-        self.nodes = {}
+        self.nodes, self.ancestors = {}, {}
         self.report = self.refusal = self.silence = None
 
     @property
@@ -56,7 +56,7 @@ class World:
         pods = self.observed_pods()
         answers = any(pod.role == "head" and pod.address for pod in pods)
         report = self.report if answers else None
-        rest = self.nodes, self.now, report, self.silence, self.refusal
+        rest = self.nodes, self.now, report, self.silence, self.refusal, self.ancestors
         seen = Observation(self.identity, self.resource, pods, *rest)
         return reconcile(seen, self.settings)
 

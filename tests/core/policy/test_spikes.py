@@ -69,3 +69,20 @@ def test_a_job_may_ask_for_an_alert_only(loss, phase):
     assert world.run_to_end() == phase
     assert world.warnings() == (["LossSpike"] if loss else ["NotFinite"] * 2)
     assert not world.rollback
+
+
+@pytest.mark.parametrize(
+    ("loss", "phase", "then"),
+    [
+        (lambda world: 3 + (not world.rollback), "Succeeded", ["HardwareSuspected"]),
+        (lambda world: 4, "Succeeded", ["LossSpike"]),
+        (lambda world: None, "Failed", ["NotFinite"] * 2),
+    ],
+    ids=["goes away", "returns", "not finite"],
+)
+def test_a_job_that_may_not_skip_replays_once(loss, phase, then):
+    world = started(skip=False)
+    world.loss = lambda step, _: loss(world) if step >= 45 else 3
+    assert world.run_to_end() == phase
+    assert world.warnings()[1:] == ["RolledBack", *then]
+    assert not world.rollback.skipped

@@ -28,9 +28,7 @@ class World:
     It checks that a node has whatever it is asked for, and only as many slots as an agent.
     """
 
-    def __init__(
-        self, count=3, minimum=1, steps=100, interval=10, fits_on=1, cost=0.001, roll_back=True
-    ):
+    def __init__(self, count=3, minimum=1, steps=100, interval=10, fits_on=1, cost=0.001, **answer):
         def plan(nodes, device):
             fitting = [k for k, need in NEEDS.items() if need <= USABLE_SHARE * device.memory_bytes]
             if nodes < fits_on or not fitting:
@@ -43,7 +41,7 @@ class World:
 
         self._settings = {"steps": steps, "count": count, "minimum": minimum, "workers": 1}
         self._settings |= {"max_interval": interval, "plan": plan}
-        self.now, self.steps, self.cost, self._roll_back = 0.0, steps, cost, roll_back
+        self.now, self.steps, self.cost, self._answer = 0.0, steps, cost, answer
         self.store_up, self.loss = True, lambda step, batch: 3.0
         self.actions, self.taken, self.commits, self.rollback = [], [], {}, None
         self.silent, self.hung, self.slow, self.unfit, self.full = set(), set(), set(), set(), set()
@@ -153,7 +151,7 @@ class World:
         self._epoch += 1
         past = Past(epoch=self._epoch, checkpoints=list(self.commits), rollback=self.rollback)
         self.job = JobState(**self._settings, past=past, now=self.now)
-        self.coordinator = Coordinator(self.job, self._roll_back)
+        self.coordinator = Coordinator(self.job, **self._answer)
         self._launch, self._wish, self._chores = None, None, []
 
     def _check_start(self, launch):

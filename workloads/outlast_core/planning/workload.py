@@ -80,10 +80,8 @@ class Workload:
         return tokens * (self.model.layers * layer + self.head_flops)
 
     def stage_parameters(self, stage_layers: tuple[int, ...], stage: int) -> int:
-        """Before tensor parallelism splits them."""
+        """Before tensor parallelism splits them. A tied head has a copy, so it counts too."""
         ends = (stage == 0) + (stage == len(stage_layers) - 1)
-        if self.model.tied_embeddings:
-            ends = min(ends, 1)
         layers = stage_layers[stage] * self.model.layer_parameters
         return layers + ends * self.model.embedding_parameters
 
