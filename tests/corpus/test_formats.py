@@ -148,10 +148,12 @@ def test_a_bad_file_is_named_with_its_line(tmp_path, kind):
     assert not [path for path in tmp_path.glob("out/**/*") if path.is_file()]
 
 
-@pytest.mark.parametrize("kind", ["lines", "array"])
-def test_json_past_the_limit_is_refused(tmp_path, monkeypatch, kind):
+@pytest.mark.parametrize(("kind", "line"), [("lines", 1), ("array", 2)])
+def test_json_past_the_limit_is_refused(tmp_path, monkeypatch, kind, line):
     monkeypatch.setattr(documents, "MAX_JSON_CHARACTERS", 40)
-    with pytest.raises(InputError, match="line 1: one JSON value has more than 40 characters"):
+    with pytest.raises(
+        InputError, match=f"line {line}: one JSON value has more than 40 characters"
+    ):
         tokens_of(tmp_path, FORMATS[kind])
 
 

@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from outlast_api.errors import InputError
 from outlast_core.data.documents import Document
 from outlast_core.data.megatron import dtype_for
-from outlast_core.data.tokenizer import JobTokenizer
+from outlast_core.data.prepared import Tally
+from outlast_core.data.tokenizer import JobTokenizer, encoded
 
 # `tokenizers` needs about a hundred times a text's size in memory, so a long text is cut.
 PIECE_CHARACTERS = 2**17
@@ -34,6 +34,9 @@ class Encoded:
     ids: NDArray[Any]
     document_ends: NDArray[np.int64]
     """For each document that ends in this chunk, the place after its last token."""
+    samples: int | None = None
+    """If the documents are conversations: how many samples they make."""
+    tally: Tally | None = None
 
 
 def chunks(documents: Iterable[Document]) -> Iterator[list[Piece]]:
@@ -100,8 +103,4 @@ def _piece_ids(tokenizer: JobTokenizer, chunk: list[Piece]) -> Iterator[list[int
 
 
 def _ids(tokenizer: JobTokenizer, texts: list[str]) -> list[list[int]]:
-    try:
-        encodings = tokenizer.text_encoder.encode_batch_fast(texts, add_special_tokens=False)
-    except Exception as error:  # `tokenizers` raises nothing narrower.
-        raise InputError(f"spec.model.tokenizer: it cannot encode the text: {error}") from None
-    return [encoding.ids for encoding in encodings]
+    return [encoding.ids for encoding in encoded(tokenizer.text_encoder.encode_batch_fast, texts)]

@@ -7,8 +7,9 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import CancelledError, Future
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from functools import partial
 from itertools import chain, islice
-from typing import IO, TypeVar
+from typing import IO, Any, TypeVar
 
 import numpy as np
 
@@ -16,10 +17,10 @@ from outlast_api.errors import InputError
 from outlast_core import storage
 from outlast_core.data import files
 from outlast_core.data.changes import check_shard
-from outlast_core.data.documents import Document, read_documents
+from outlast_core.data.documents import read_documents
 from outlast_core.data.megatron import index_bytes
-from outlast_core.data.prepared import Part, Shard, Version
-from outlast_corpus.encoding import Encoded, Piece, chunks
+from outlast_core.data.prepared import Part, Shard, Tally, Version
+from outlast_corpus.encoding import Encoded, chunks
 
 PART_BYTES = 64 * 2**20
 PART_FILES = 2000
@@ -33,6 +34,20 @@ _REVISION = 1
 _Item = TypeVar("_Item")
 
 
+@dataclass(frozen=True)
+class Reader:
+    """How files become the chunks that are encoded."""
+
+    settings: object
+    """As JSON: what decides the tokens, beside the files and the tokenizer."""
+    read: Callable[[str, IO[bytes]], Iterator[Any]]
+    group: Callable[[Iterator[Any]], Iterator[list[Any]]]
+
+
+def text_reader(text_field: str) -> Reader:
+    return Reader(text_field, partial(read_documents, text_field=text_field), chunks)
+
+
 @dataclass
 class PartJob:
     """Files that become one or a few shards, whatever the number of workers."""
@@ -40,7 +55,7 @@ class PartJob:
     name: str
     """Its path in the output: a hash of all that decides its tokens."""
     field: str
-    text_field: str
+    reader: Reader
     files: dict[str, Version]
     tokens: int = 0
     bytes_read: int = 0
@@ -62,7 +77,7 @@ class PartJob:
 
 
 def split_into_parts(
-    field: str, texts: dict[str, Version], text_field: str, tokenizer_digest: str
+    field: str, texts: dict[str, Version], reader: Reader, tokenizer_digest: str
 ) -> list[PartJob]:
     most_bytes = max(PART_BYTES, sum(v.size for v in texts.values()) // _PARTS_OF_A_SOURCE)
     most_files = max(PART_FILES, len(texts) // _PARTS_OF_A_SOURCE)
@@ -77,14 +92,14 @@ def split_into_parts(
     jobs = []
     for group in groups:
         listed = [(uri, version.size, version.stamp) for uri, version in group.items()]
-        inputs = json.dumps([_REVISION, tokenizer_digest, text_field, listed])
+        inputs = json.dumps([_REVISION, tokenizer_digest, reader.settings, listed])
         name = f"tokens/{files.new_hash(inputs.encode()).hexdigest()}"
-        jobs.append(PartJob(name, field, text_field, group))
+        jobs.append(PartJob(name, field, reader, group))
     return jobs
 
 
 def tokenise_part(
-    job: PartJob, output: str, submit: Callable[[list[Piece]], Future[Encoded]], ahead: int
+    job: PartJob, output: str, submit: Callable[[list[Any]], Future[Encoded]], ahead: int
 ) -> Part:
     """`submit` encodes a chunk in the background, for up to `ahead` chunks at a time."""
     record = storage.join(output, job.record)
@@ -98,10 +113,14 @@ def tokenise_part(
     encoded = _in_order(map(submit, remaining), ahead)
     for first in encoded:
         prefix = f"{job.name}-{len(part.shards):04}"
-        shard, used = _write_shard(job, output, prefix, chain([first], encoded))
-        part = Part(shards=[*part.shards, shard], chunks=part.chunks + used)
+        added = _write_shard(job, output, prefix, chain([first], encoded))
+        part = Part(
+            shards=part.shards + added.shards,
+            chunks=part.chunks + added.chunks,
+            tally=part.tally + added.tally,
+        )
         storage.write(record, part.model_dump_json().encode())
-    part = Part(files=hashed, shards=part.shards, chunks=part.chunks, complete=True)
+    part = part.model_copy(update={"files": hashed, "complete": True})
     storage.write(record, part.model_dump_json().encode())
     return part
 
@@ -117,12 +136,12 @@ def _work_so_far(record: str, output: str) -> Part:
     return part
 
 
-def _chunks(job: PartJob, hashed: dict[str, Version]) -> Iterator[list[Piece]]:
+def _chunks(job: PartJob, hashed: dict[str, Version]) -> Iterator[list[Any]]:
     with files.first_reading(f"{job.field}.uri"):
-        yield from job.until_cancelled(chunks(_documents(job, hashed)))
+        yield from job.until_cancelled(job.reader.group(_documents(job, hashed)))
 
 
-def _documents(job: PartJob, hashed: dict[str, Version]) -> Iterator[Document]:
+def _documents(job: PartJob, hashed: dict[str, Version]) -> Iterator[Any]:
     for uri, version in job.files.items():
         done, digest = job.bytes_read, files.new_hash()
         opened: AbstractContextManager[IO[bytes]]
@@ -136,7 +155,7 @@ def _documents(job: PartJob, hashed: dict[str, Version]) -> Iterator[Document]:
                 digest.update(block)
             opened = files.reading(uri)
         with opened as file:
-            for number, document in enumerate(read_documents(uri, file, job.text_field), 1):
+            for number, document in enumerate(job.reader.read(uri, file), 1):
                 if number % 256 == 0:
                     job.bytes_read = done + file.tell()
                 yield document
@@ -151,12 +170,11 @@ def _in_order(futures: Iterator[Future[Encoded]], ahead: int) -> Iterator[Encode
         yield waiting.popleft().result()
 
 
-def _write_shard(
-    job: PartJob, output: str, prefix: str, encoded: Iterator[Encoded]
-) -> tuple[Shard, int]:
-    """Takes chunks until the shard is full. Returns it, and how many it took."""
+def _write_shard(job: PartJob, output: str, prefix: str, encoded: Iterator[Encoded]) -> Part:
+    """Takes chunks until the shard is full."""
     uri = storage.join(output, prefix)
     digest, ends, tokens, documents = files.new_hash(), [], 0, 0
+    samples, tally = 0, Tally()
     with storage.writing(f"{uri}.bin") as file:
         for chunk in encoded:
             content = chunk.ids.tobytes()
@@ -166,6 +184,9 @@ def _write_shard(
             tokens += len(chunk.ids)
             documents += len(chunk.document_ends)
             job.tokens += len(chunk.ids)
+            samples += chunk.samples or 0
+            if chunk.tally:
+                tally += chunk.tally
             is_full = tokens >= SHARD_TOKENS or documents >= _SHARD_DOCUMENTS
             # An index holds a length in 31 bits, so a huge document has to be cut somewhere.
             if (is_full and tokens in ends[-1]) or tokens >= 4 * SHARD_TOKENS:
@@ -176,9 +197,10 @@ def _write_shard(
     shard = Shard(
         prefix=prefix,
         tokens=tokens,
+        samples=None if chunk.samples is None else samples,
         bin=files.with_digest(files.current_version(f"{uri}.bin"), digest.hexdigest()),
         idx=files.with_digest(
             files.current_version(f"{uri}.idx"), files.new_hash(index).hexdigest()
         ),
     )
-    return shard, len(ends)
+    return Part(shards=[shard], chunks=len(ends), tally=tally)

@@ -1,24 +1,31 @@
 """Settles a job's data at its first start: lists it, checks it and tokenises it."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import partial
 
-from outlast_api.data_spec import DataSpec, Source
+from outlast_api.data_spec import Source
 from outlast_api.errors import InputError
-from outlast_api.job import PretrainSpec
+from outlast_api.job import JobSpec
 from outlast_api.model_spec import ModelSpec
-from outlast_core import storage
 from outlast_core.data import files
 from outlast_core.data.documents import read_documents
-from outlast_core.data.listing import Listing, list_source
+from outlast_core.data.listing import Listing
 from outlast_core.data.prepared import PreparedData, PreparedSource, Shard
 from outlast_core.data.tokenizer import JobTokenizer, load_tokenizer
 from outlast_core.planning.resolve import resolve_model
-from outlast_corpus.parts import split_into_parts
+from outlast_core.weights.pinning import Pinned
+from outlast_corpus.conversations import prepare_conversations
+from outlast_corpus.encoding import encode
+from outlast_corpus.job_tokenizer import (
+    check_room_for_tokenizer,
+    has_tokenizer,
+    job_tokenizer,
+    write_tokenizer,
+)
+from outlast_corpus.parts import split_into_parts, text_reader
+from outlast_corpus.sources import Progress, list_sources
 from outlast_corpus.tokenise import tokenise
 from outlast_corpus.user_shards import ShardChecker
-
-Progress = Callable[[str], None]
 
 
 @dataclass
@@ -50,17 +57,25 @@ class _Draft:
         return prepared
 
 
-def prepare_data(spec: PretrainSpec, progress: Progress) -> PreparedData:
+def prepare_data(spec: JobSpec, progress: Progress, origin: Pinned | None = None) -> PreparedData:
     """Writes OUTPUT/tokens/ and OUTPUT/tokenizer/, once every cheap check has passed. After an
-    interruption it keeps the shards that were finished. `progress` runs on the calling thread."""
+    interruption it keeps the shards that were finished. `progress` runs on the calling thread.
+
+    `origin` is the model that the job starts from, if any."""
+    if spec.objective != "pretrain":
+        return prepare_conversations(spec, progress, origin)
     length = spec.data.sequence_length
-    drafts = _list_sources(spec.data, spec.output, progress)
+    drafts = [_Draft(*listed) for listed in list_sources(spec, progress)]
     texts = [draft for draft in drafts if draft.listing.texts]
     given = [draft for draft in drafts if draft.listing.shards]
-    tokenizer = _choose_tokenizer(spec.model, bool(texts), bool(given))
-    checker = ShardChecker(resolve_model(spec, tokenizer.info.size if tokenizer else 0).vocab_size)
-    tokenizer_files = tokenizer.files() if tokenizer else {}
-    _check_room_for_tokenizer(tokenizer_files, spec.output)
+    if origin and (texts or spec.model.tokenizer or has_tokenizer(origin)):
+        tokenizer, tokenizer_files = _inherited_tokenizer(spec.model, origin)
+    else:
+        tokenizer = _choose_tokenizer(spec.model, bool(texts), bool(given))
+        tokenizer_files = tokenizer.files() if tokenizer else {}
+    model = resolve_model(spec, tokenizer.info.size if tokenizer else 0, origin)
+    checker = ShardChecker(model.vocab_size)
+    check_room_for_tokenizer(tokenizer_files, spec.output)
     for draft in texts:
         _check_first_document(draft, length)
     for draft in given:
@@ -71,13 +86,11 @@ def prepare_data(spec: PretrainSpec, progress: Progress) -> PreparedData:
     if tokenizer and texts:
         _tokenise_texts(texts, tokenizer, spec.output, progress)
     sources = [draft.finish(length) for draft in drafts]
-    for name, content in tokenizer_files.items():
-        storage.write(storage.join(spec.output, "tokenizer", name), content)
     data = PreparedData(
         sequence_length=length,
         mask_between_documents=spec.data.mask_between_documents,
         tokenizer=tokenizer.info if tokenizer else None,
-        tokenizer_digests={n: files.new_hash(c).hexdigest() for n, c in tokenizer_files.items()},
+        tokenizer_digests=write_tokenizer(tokenizer_files, spec.output),
         sources=sources[: len(spec.data.sources)],
         validation=sources[len(spec.data.sources) :],
     )
@@ -85,18 +98,15 @@ def prepare_data(spec: PretrainSpec, progress: Progress) -> PreparedData:
     return data
 
 
-def _list_sources(data: DataSpec, output: str, progress: Progress) -> list[_Draft]:
-    drafts = []
-    for key, sources in ("sources", data.sources), ("validation", data.validation):
-        for index, source in enumerate(sources):
-            path = f"spec.data.{key}[{index}]"
-            with files.first_reading(f"{path}.uri"):
-                listing = list_source(source.uri, output)
-            if skipped := listing.skipped:
-                more = f" and {len(skipped) - 3:,} more" if len(skipped) > 3 else ""
-                progress(f"Not data, so left out: {', '.join(skipped[:3])}{more}")
-            drafts.append(_Draft(path, source, listing))
-    return drafts
+def _inherited_tokenizer(
+    model: ModelSpec, origin: Pinned
+) -> tuple[JobTokenizer | None, dict[str, bytes]]:
+    """With its files, which keep the model's chat template."""
+    inherited = job_tokenizer(model, origin)
+    stop_ids = list(dict.fromkeys([*inherited.stop_ids, inherited.tokenizer.info.end_id]))
+    info = inherited.tokenizer.info.model_copy(update={"stop_ids": stop_ids})
+    tokenizer = replace(inherited.tokenizer, info=info)
+    return tokenizer, tokenizer.files(inherited.settings.as_config())
 
 
 def _choose_tokenizer(model: ModelSpec, has_text: bool, has_shards: bool) -> JobTokenizer | None:
@@ -121,18 +131,6 @@ def _choose_tokenizer(model: ModelSpec, has_text: bool, has_shards: bool) -> Job
     return None
 
 
-def _check_room_for_tokenizer(ours: dict[str, bytes], output: str) -> None:
-    """The folder may hold only what an interrupted start of this job wrote."""
-    folder = storage.join(output, "tokenizer")
-    for name in storage.names(folder) if ours else ():
-        is_draft = name.startswith(".")
-        if not is_draft and (name not in ours or storage.read(f"{folder}/{name}") != ours[name]):
-            raise InputError(
-                f"spec.output: {folder} already holds {name}, and the job needs that folder for "
-                "its own tokenizer. Choose another output."
-            )
-
-
 def _check_first_document(draft: _Draft, sequence_length: int) -> None:
     """Finds an empty source or a wrong textField before hours are spent on other sources."""
     with files.first_reading(f"{draft.path}.uri"):
@@ -148,8 +146,12 @@ def _tokenise_texts(
     drafts: list[_Draft], tokenizer: JobTokenizer, output: str, progress: Progress
 ) -> None:
     digest = files.new_hash(b"".join(tokenizer.files().values())).hexdigest()
-    jobs = [split_into_parts(d.path, d.listing.texts, d.source.text_field, digest) for d in drafts]
-    parts = tokenise([job for group in jobs for job in group], tokenizer, output, progress)
+    jobs = [
+        split_into_parts(d.path, d.listing.texts, text_reader(d.source.text_field), digest)
+        for d in drafts
+    ]
+    every_job = [job for group in jobs for job in group]
+    parts = tokenise(every_job, partial(encode, tokenizer), output, progress)
     for draft, group in zip(drafts, jobs, strict=True):
         draft.parts = [job.record for job in group]
         draft.shards = [shard for job in group for shard in parts[job.name].shards]

@@ -2,11 +2,11 @@
 
 from collections.abc import Callable
 from concurrent.futures import FIRST_EXCEPTION, Future, ThreadPoolExecutor, wait
+from typing import Any
 
 from outlast_core.data.prepared import Part
-from outlast_core.data.tokenizer import JobTokenizer
 from outlast_core.machine import cores
-from outlast_corpus.encoding import Encoded, Piece, encode
+from outlast_corpus.encoding import Encoded
 from outlast_corpus.parts import PartJob, tokenise_part
 
 _READERS = 8
@@ -16,7 +16,10 @@ _REPORT_SECONDS = 2.0
 
 
 def tokenise(
-    jobs: list[PartJob], tokenizer: JobTokenizer, output: str, progress: Callable[[str], None]
+    jobs: list[PartJob],
+    encode: Callable[[list[Any]], Encoded],
+    output: str,
+    progress: Callable[[str], None],
 ) -> dict[str, Part]:
     """Each job's part, by its name. Threads suffice: `tokenizers` releases the interpreter."""
     # Two sources may name the same files.
@@ -24,8 +27,8 @@ def tokenise(
     size, workers = sum(job.size for job in jobs), min(cores(), _MOST_ENCODERS)
     readers, encoders = ThreadPoolExecutor(_READERS), ThreadPoolExecutor(workers)
 
-    def submit(chunk: list[Piece]) -> Future[Encoded]:
-        return encoders.submit(encode, tokenizer, chunk)
+    def submit(chunk: list[Any]) -> Future[Encoded]:
+        return encoders.submit(encode, chunk)
 
     progress(f"Tokenising {size / 1e6:,.1f} MB in {sum(len(job.files) for job in jobs):,} files")
     try:

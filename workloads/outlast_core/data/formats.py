@@ -35,8 +35,17 @@ def compression_of(uri: str) -> Compression | None:
 
 
 def format_of(uri: str) -> Format | None:
+    return _FORMATS.get(_extension(uri))
+
+
+def is_csv(uri: str) -> bool:
+    """Only conversations are read from CSV. As documents, such a file is plain text."""
+    return _extension(uri) in (".csv", ".tsv")
+
+
+def _extension(uri: str) -> str:
     name = _name(uri)
-    return _FORMATS.get((name.with_suffix("") if name.suffix in _COMPRESSIONS else name).suffix)
+    return (name.with_suffix("") if name.suffix in _COMPRESSIONS else name).suffix
 
 
 def _name(uri: str) -> PurePosixPath:

@@ -38,7 +38,8 @@ class Listing:
     """Files that describe the data, such as a README."""
 
 
-def list_source(uri: str, output: str) -> Listing:
+def list_source(uri: str, output: str, any_name: bool = False) -> Listing:
+    """With `any_name`, a folder may hold files whose names tell no format."""
     with storage.reaching(uri):
         kind = _kind(uri)
         if kind == "file":
@@ -62,7 +63,7 @@ def list_source(uri: str, output: str) -> Listing:
         problem = "matches no data files" if is_glob else "holds no data files"
         raise InputError(f"{uri} {problem} (hidden files and the job's output do not count)")
     unknown = next((file for file in files if not is_glob and not format_of(file)), None)
-    if unknown:
+    if unknown and not any_name:
         raise InputError(
             f"{unknown} is not named as text, JSON lines, Parquet or a token shard; move it away, "
             f"or choose files with a glob such as {storage.join(uri, '**', '*.txt')}, which reads "

@@ -48,6 +48,17 @@ class Shard(Record):
         return [(f"{prefix}.bin", self.bin), (f"{prefix}.idx", self.idx)]
 
 
+class Tally(Record):
+    """The records that were dropped or cut, by reason."""
+
+    counts: dict[str, int] = {}
+    firsts: dict[str, str] = {}
+    """Where the first is."""
+
+    def __add__(self, later: "Tally") -> "Tally":
+        return Tally(counts=_total([self.counts, later.counts]), firsts=later.firsts | self.firsts)
+
+
 class Part(Record):
     """A run of text files and their shards. It is a file of its own in `OUTPUT/tokens/`,
     because a source may have millions of files."""
@@ -57,8 +68,7 @@ class Part(Record):
     chunks: int = 0
     """How many chunks of text the shards hold, which is where tokenising resumes."""
     complete: bool = False
-    outcomes: dict[str, int] = {}
-    """How many records were dropped or cut so far, by reason."""
+    tally: Tally = Tally.model_construct()
 
 
 class PreparedSource(Record):

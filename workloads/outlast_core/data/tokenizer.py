@@ -1,6 +1,7 @@
 """A job's tokenizer: the user's tokenizer.json, or one token for each byte."""
 
 import json
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -11,7 +12,7 @@ from outlast_core.data.files import current_version, first_reading
 from outlast_core.data.prepared import TokenizerInfo
 
 if TYPE_CHECKING:
-    from tokenizers import Tokenizer
+    from tokenizers import Encoding, Tokenizer
 
 MAX_TOKENIZER_BYTES = 512 * 2**20
 
@@ -36,7 +37,7 @@ class JobTokenizer:
     """What the tokenizer puts before a text."""
     info: TokenizerInfo
 
-    def files(self) -> dict[str, bytes]:
+    def files(self, chat_config: dict[str, str] | None = None) -> dict[str, bytes]:
         """The folder that `AutoTokenizer` loads."""
         begin_id = self.info.begin_id
         config = {
@@ -46,6 +47,7 @@ class JobTokenizer:
             "eos_token": self.backend.id_to_token(self.info.end_id),
             "clean_up_tokenization_spaces": False,
             "model_input_names": ["input_ids", "attention_mask"],
+            **(chat_config or {}),
         }
         return {
             "tokenizer.json": self.backend.to_str().encode(),
@@ -57,6 +59,20 @@ def tokenizer_size(model: ModelSpec) -> int:
     """The highest id plus one."""
     uri = _file_uri(model)
     return _size(_read(uri)) if uri else 256 + 1
+
+
+def tokenizer_folder(model: ModelSpec) -> list[str]:
+    """The one that holds its tokenizer.json; none for `bytes`."""
+    uri = _file_uri(model)
+    return [uri.rpartition("/")[0] or "."] if uri else []
+
+
+def encoded(encode_batch: Callable[..., list["Encoding"]], texts: list[str]) -> list["Encoding"]:
+    """With no token added. `encode_batch` is a tokenizer's method."""
+    try:
+        return encode_batch(texts, add_special_tokens=False)
+    except Exception as error:  # `tokenizers` raises nothing narrower.
+        raise InputError(f"spec.model.tokenizer: it cannot encode the text: {error}") from None
 
 
 def load_tokenizer(model: ModelSpec) -> JobTokenizer:

@@ -1,0 +1,108 @@
+"""`outlast preview`."""
+
+import json
+import re
+from functools import partial
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from outlast.extras import require_train_extra
+from outlast.options import JobFile, OnlyJob, Overrides
+from outlast_api.errors import InputError
+from outlast_api.jobfile import load_jobs
+
+if TYPE_CHECKING:
+    from outlast_core.data.chat.encoder import ChatEncoder
+    from outlast_corpus.preview import Preview
+
+_FIRST_RECORDS = 1000
+# They would act on a terminal.
+_CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+Shown = Annotated[int, typer.Option("--samples", "-n", min=0, help="Samples to show of a source.")]
+Whole = Annotated[
+    bool, typer.Option("--all", help=f"Count every record, not a source's first {_FIRST_RECORDS}.")
+]
+AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object for each source.")]
+
+
+def preview(
+    job_file: JobFile,
+    overrides: Overrides = None,
+    only: OnlyJob = None,
+    shown: Shown = 2,
+    whole: Whole = False,
+    as_json: AsJson = False,
+) -> None:
+    """Show an SFTJob's or DPOJob's samples with their targets marked. Writes nothing."""
+    links = load_jobs(job_file, overrides or (), only)
+    links = [link for link in links if link.job.spec.objective != "pretrain"]
+    if not links:
+        raise InputError(
+            f"{job_file}: every token of a PretrainJob is a target; nothing to preview"
+        )
+    require_train_extra()
+    from outlast_corpus.preview import chain_encoder, previews
+
+    records = None if whole else max(_FIRST_RECORDS, shown)
+    for link in links:
+        with chain_encoder(link) as encoder:
+            if not as_json:
+                stops = " ".join(map(encoder.tokenizer.backend.id_to_token, encoder.stop_ids))
+                _say(f"{link.job.reference}: targets are in ⟦ ⟧, and a reply stops at {stops}")
+            for found in previews(link, encoder, shown, records, partial(typer.echo, err=True)):
+                if as_json:
+                    print(json.dumps({"job": link.job.metadata.name, **_as_json(found, encoder)}))
+                else:
+                    _show(found, encoder, is_whole=found.records != records)
+
+
+def _show(found: "Preview", encoder: "ChatEncoder", is_whole: bool) -> None:
+    from outlast_corpus.conversations import described
+    from outlast_corpus.preview import runs
+
+    _say(f"\n{found.source.path}: {found.source.source.uri}", bold=True)
+    _say(
+        f"{'All' if is_whole else 'The first'} {found.records:,} records give {found.samples:,} "
+        f"samples, with {found.targets:,} targets in {found.tokens:,} tokens"
+    )
+    for line in described(found.tally):
+        _say(line, fg="yellow")
+    for place, sample in found.shown:
+        labels = [", chosen", ", rejected"] if len(sample) == 2 else [""]
+        for label, conversation in zip(labels, sample, strict=True):
+            sizes = (
+                f"{conversation.is_target.sum():,} targets in {len(conversation.tokens):,} tokens"
+            )
+            _say(f"\n--- {place}{label}: {sizes}", bold=True)
+            for text, is_target in runs(conversation, encoder):
+                _say(
+                    f"⟦{text}⟧" if is_target else text, nl=False, fg="green" if is_target else None
+                )
+            typer.echo()
+
+
+def _as_json(found: "Preview", encoder: "ChatEncoder") -> dict[str, Any]:
+    from outlast_corpus.preview import runs
+
+    shown = [
+        {
+            "place": place,
+            "conversations": [
+                {
+                    "tokens": each.tokens.tolist(),
+                    "isTarget": each.is_target.tolist(),
+                    "replies": [text for text, is_target in runs(each, encoder) if is_target],
+                }
+                for each in sample
+            ],
+        }
+        for place, sample in found.shown
+    ]
+    counts = {key: getattr(found, key) for key in ("records", "samples", "tokens", "targets")}
+    return {"source": found.source.path, **counts, "reasons": found.tally.counts, "shown": shown}
+
+
+def _say(text: str, **style: Any) -> None:
+    typer.secho(_CONTROL_CHARACTERS.sub(lambda found: repr(found[0])[1:-1], text), **style)

@@ -1,0 +1,101 @@
+"""The conversations, pairs or prompts in a file."""
+
+import json
+from collections.abc import Callable, Iterator
+from typing import IO, Any, NamedTuple
+
+from outlast_api.errors import InputError
+from outlast_core.data.chat.csv_records import csv_records
+from outlast_core.data.chat.layouts import KEYS, Example, key_of, prompt_of
+from outlast_core.data.chat.messages import Message, Tool
+from outlast_core.data.files import reading
+from outlast_core.data.formats import format_of, is_csv
+from outlast_core.data.json_records import json_records
+from outlast_core.data.parquet import as_text, parquet_rows
+from outlast_core.data.unpacking import naming_damage
+
+# `tokenizers` needs about a hundred times a text's size in memory.
+MAX_RECORD_CHARACTERS = 2**23
+
+Layout = Callable[[Any], Example]
+
+
+class Entry(NamedTuple):
+    place: str
+    """Such as `a.jsonl, line 3`."""
+    example: bytes
+    """An `Example` as JSON, in which form it goes to the process that renders it."""
+
+
+class Prompt(NamedTuple):
+    messages: list[Message]
+    tools: list[Tool]
+
+
+def check_name(uri: str) -> None:
+    if format_of(uri) not in ("json", "parquet") and not is_csv(uri):
+        raise InputError(
+            f"{uri} is not named as JSON, JSON lines, CSV or Parquet; rename it, move it away, or "
+            "choose files with a glob"
+        )
+
+
+def read_entries(uri: str, file: IO[bytes], layout: Layout) -> Iterator[Entry]:
+    check_name(uri)
+    for place, record in naming_damage(uri, _records(uri, file)):
+        try:
+            entry = Entry(place, serialised(layout(record)))
+        except InputError as error:
+            raise InputError(f"{place}: {error}") from None
+        yield entry
+
+
+def read_prompts(uri: str) -> Iterator[Prompt]:
+    """Each record's messages without its last reply, if it has one."""
+    with reading(uri) as file:
+        for entry in read_entries(uri, file, prompt_of):
+            example = Example(**json.loads(entry.example))
+            if not example.conversations[0]:
+                raise InputError(f"{entry.place}: it has no prompt")
+            yield Prompt(example.conversations[0], example.tools)
+
+
+def serialised(example: Example) -> bytes:
+    try:
+        text = json.dumps(vars(example), ensure_ascii=False)
+        if len(text) > len(example.conversations) * MAX_RECORD_CHARACTERS:
+            raise InputError(f"it has more than {MAX_RECORD_CHARACTERS:,} characters")
+        return text.encode()
+    except UnicodeEncodeError as error:
+        raise InputError(
+            f"the text after {text[max(error.start - 20, 0) : error.start]!r} is not UTF-8, or is "
+            "half of a surrogate pair; save the file as UTF-8, or repair the record"
+        ) from None
+    except (TypeError, RecursionError) as error:
+        raise InputError(f"its tools or their calls are not JSON ({error})") from None
+
+
+def _records(uri: str, file: IO[bytes]) -> Iterator[tuple[str, Any]]:
+    if is_csv(uri):
+        return csv_records(uri, file, MAX_RECORD_CHARACTERS)
+    if format_of(uri) == "json":
+        return json_records(uri, file, MAX_RECORD_CHARACTERS)
+    rows = parquet_rows(uri, file, _useful_columns)
+    return ((place, {key: _plain(cell) for key, cell in row.items()}) for place, row in rows)
+
+
+def _useful_columns(names: list[str]) -> list[str]:
+    """All of them if too few are known, so that the error can list them."""
+    known = [name for name in names if key_of(name) in KEYS]
+    return known if len(known) > 1 else names
+
+
+def _plain(value: Any) -> Any:
+    """Parquet gives every object the keys of all others in its column, as nulls."""
+    if isinstance(value, dict):
+        return {k: _plain(v) for k, v in value.items() if v is not None or k == "content"}
+    if not isinstance(value, list):
+        return as_text(value)
+    if value and isinstance(value[0], tuple):  # A map.
+        return _plain(dict(value))
+    return list(map(_plain, value))

@@ -1,0 +1,57 @@
+"""Which tokenizer and chat template a job takes, and its copy of them in OUTPUT/tokenizer/."""
+
+from typing import NamedTuple
+
+from outlast_api.errors import InputError
+from outlast_api.model_spec import ModelSpec
+from outlast_core import storage
+from outlast_core.data import files
+from outlast_core.data.chat.settings import ChatSettings, read_settings
+from outlast_core.data.tokenizer import JobTokenizer, load_tokenizer, tokenizer_folder
+from outlast_core.weights.pinning import Pinned
+
+
+class Choice(NamedTuple):
+    tokenizer: JobTokenizer
+    settings: ChatSettings
+    stop_ids: tuple[int, ...]
+    """Those that the weights declare."""
+
+
+def has_tokenizer(origin: Pinned) -> bool:
+    return "tokenizer.json" in storage.names(origin.tokenizer)
+
+
+def job_tokenizer(model: ModelSpec, origin: Pinned | None) -> Choice:
+    """The spec's, else that of the weights, else `bytes`."""
+    stop_ids: tuple[int, ...] = ()
+    if origin and not model.tokenizer:
+        if not has_tokenizer(origin):
+            raise InputError(
+                f"spec.model.tokenizer: {origin.source.uri} has no tokenizer.json; name the one "
+                "that the model was trained with"
+            )
+        model, stop_ids = model.model_copy(update={"tokenizer": origin.tokenizer}), origin.stop_ids
+    tokenizer = load_tokenizer(model)
+    folders = dict.fromkeys([*tokenizer_folder(model), *([origin.tokenizer] if origin else [])])
+    settings = read_settings(tokenizer, list(folders), model.chat_template)
+    return Choice(tokenizer, settings, stop_ids)
+
+
+def check_room_for_tokenizer(ours: dict[str, bytes], output: str) -> None:
+    """The folder may hold only what an interrupted start of this job wrote."""
+    folder = storage.join(output, "tokenizer")
+    for name in storage.names(folder) if ours else ():
+        is_draft = name.startswith(".")
+        if not is_draft and (name not in ours or storage.read(f"{folder}/{name}") != ours[name]):
+            raise InputError(
+                f"spec.output: {folder} already holds {name}, and the job needs that folder for "
+                "its own tokenizer. Choose another output."
+            )
+
+
+def write_tokenizer(contents: dict[str, bytes], output: str) -> dict[str, str]:
+    """Returns a hash of each file, by its name."""
+    for name, content in contents.items():
+        storage.write(storage.join(output, "tokenizer", name), content)
+    return {name: files.new_hash(content).hexdigest() for name, content in contents.items()}

@@ -1,0 +1,86 @@
+"""A source's first samples as a job would make them, with nothing written."""
+
+from collections.abc import Iterator
+from contextlib import closing
+from dataclasses import dataclass, field
+from itertools import groupby, islice
+
+from outlast_api.chains import Link
+from outlast_api.model_spec import ModelSpec
+from outlast_core.data.chat.encoder import ChatEncoder
+from outlast_core.data.prepared import Tally
+from outlast_core.data.samples import Conversation, Sample
+from outlast_core.planning.origin import pin_origin
+from outlast_corpus.conversations import (
+    chunks,
+    entries_of,
+    list_conversations,
+    open_encoder,
+    tally_of,
+)
+from outlast_corpus.sources import Listed, Progress
+
+
+@dataclass
+class Preview:
+    source: Listed
+    shown: list[tuple[str, Sample]] = field(default_factory=list)
+    """Each after its place in a file."""
+    records: int = 0
+    samples: int = 0
+    tokens: int = 0
+    targets: int = 0
+    tally: Tally = field(default_factory=Tally)
+
+
+def chain_encoder(link: Link) -> ChatEncoder:
+    """Each job hands its tokenizer and template on, so the earlier ones need not have run."""
+    models = [job.spec.model for job in link.lineage]
+    handed_on: dict[str, str | None] = {}
+    for model in models:
+        if model.tokenizer:
+            handed_on |= {"tokenizer": model.tokenizer, "end_token": None}
+        handed_on |= model.model_dump(
+            include={"end_token", "chat_template"}, exclude_none=True, by_alias=False
+        )
+    merged: ModelSpec = models[-1].model_copy(update=handed_on)
+    return open_encoder(merged, pin_origin(link.lineage[0].spec))
+
+
+def previews(
+    link: Link, encoder: ChatEncoder, shown: int, records: int | None, progress: Progress
+) -> Iterator[Preview]:
+    """Counts the first `records` of each source, or all."""
+    spec = link.job.spec
+    for source in list_conversations(spec, progress):
+        preview = Preview(source)
+        with closing(entries_of(source, spec)) as entries:
+            for chunk in chunks(islice(entries, records)):
+                results = encoder.encode(chunk, spec.data.sequence_length)
+                kept = [
+                    (e.place, r.sample) for e, r in zip(chunk, results, strict=True) if r.sample
+                ]
+                conversations = [conversation for _, sample in kept for conversation in sample]
+                preview.shown += kept[: shown - len(preview.shown)]
+                preview.records += len(chunk)
+                preview.samples += len(kept)
+                preview.tokens += sum(len(each.tokens) for each in conversations)
+                preview.targets += sum(int(each.is_target.sum()) for each in conversations)
+                preview.tally += tally_of(chunk, results)
+        yield preview
+
+
+def runs(conversation: Conversation, encoder: ChatEncoder) -> list[tuple[str, bool]]:
+    """The text of each run of tokens, and whether they are targets."""
+    decode = encoder.tokenizer.backend.decode
+    tokens = conversation.tokens.tolist()
+    result, start, before = [], 0, 0
+    for is_target, run in groupby(conversation.is_target.tolist()):
+        end = start + len(list(run))
+        # After the run before it, since some decoders drop a space that a text starts with.
+        lead = decode(tokens[before:start], skip_special_tokens=False)
+        result.append(
+            (decode(tokens[before:end], skip_special_tokens=False)[len(lead) :], is_target)
+        )
+        before, start = start, end
+    return result
