@@ -23,7 +23,7 @@ lint: $(VENV)/installed-dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-generate: $(VENV)/installed-dev ## Write the CRD and the field reference from the spec's models
+generate: $(VENV)/installed-dev ## Write the CRDs and the field reference from the spec's models
 	$(BIN)/python -m outlast_api.crd
 	$(BIN)/python -m outlast_api.reference >docs/reference.md
 

@@ -4,9 +4,12 @@ import sys
 
 import typer
 
+from outlast.export import export
+from outlast.generate import generate
 from outlast.history import history
 from outlast.plan import plan
 from outlast.prepare import prepare
+from outlast.preview import preview
 from outlast.run import run
 from outlast.validate import validate
 from outlast_api.errors import InputError, OutlastError
@@ -18,7 +21,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in run, validate, plan, history, prepare:
+for command in run, validate, plan, history, prepare, preview, export, generate:
     app.command()(command)
 
 

@@ -116,6 +116,7 @@ def _table(spec: JobSpec, figures: dict[str, Any]) -> str:
         batch += f" x {length:,} tokens"
     else:
         batch += f" {SAMPLE_NAMES[spec.objective]}"
+        batch += "" if spec.training.global_batch_size else ", or fewer with little data"
         bound = f", if every conversation has {length:,} tokens"
     rows = {
         "Parameters": f"{figures['parameters']:,}",

@@ -63,7 +63,7 @@ def _creation(
     if origin := pin_origin(spec, parent_output):
         # Before hours go into the data.
         check_given_model(spec, origin.model)
-    job = resolve_job(spec, prepare_data(spec, progress, *([origin] if origin else [])), origin)
+    job = resolve_job(spec, prepare_data(spec, progress, origin), origin)
     return Creation(
         # A pod template may hold secrets.
         spec=spec.model_copy(update={"pods": PodsSpec()}),

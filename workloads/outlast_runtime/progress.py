@@ -7,6 +7,7 @@ from collections import deque
 from collections.abc import Mapping
 
 from outlast_api.report import Notice, RecordCounts
+from outlast_api.training_spec import Objective
 from outlast_core.attempt import StepResult
 from outlast_core.output.log import CheckpointId
 from outlast_core.planning.resolved import ResolvedJob
@@ -25,6 +26,7 @@ class Progress:
         self.notices: deque[Notice] = deque(maxlen=_NOTICES_KEPT)
         self.steps: int | None = None
         self.last: StepResult | None = None
+        self.objective: Objective = "pretrain"
         self.parameters: int | None = None
         self.records: RecordCounts | None = None
         self.validated: StepResult | None = None
@@ -48,6 +50,7 @@ class Progress:
 
     def prepared(self, job: ResolvedJob) -> None:
         self.steps, self.parameters = job.training.steps, job.model.parameters
+        self.objective = job.objective
         if job.objective == "pretrain":
             return
         data = job.data

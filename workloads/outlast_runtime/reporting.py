@@ -14,11 +14,14 @@ def report_of(
     session: str, state: tuple[Phase, str, str], progress: Progress, policy: Coordinator | None
 ) -> Report:
     nodes, last, validated = _training_nodes(policy), progress.last, progress.validated
+    phase, reason, message = state
+    if (progress.objective, reason, progress.step) == ("dpo", "Starting", 0):
+        message += "; first, the reference's log-probabilities for the whole run"
     return Report(
         session=session,
-        phase=state[0],
-        reason=state[1],
-        message=state[2],
+        phase=phase,
+        reason=reason,
+        message=message,
         nodes=list(nodes),
         step=progress.step,
         steps=progress.steps,
