@@ -10,8 +10,8 @@ import torch
 import torch.distributed as dist
 
 from outlast_api.errors import InputError, OutlastError
-from outlast_api.job import NodesSpec, PretrainSpec
-from outlast_api.jobfile import load_job
+from outlast_api.job import JobSpec, NodesSpec
+from outlast_api.jobfile import load_link
 from outlast_api.quantities import parse_seconds
 from outlast_core.attempt import Attempt
 from outlast_core.data.changes import check_unchanged
@@ -28,7 +28,7 @@ from outlast_train.parallel.groups import join_world
 from outlast_train.standalone import Opening, StandaloneHost
 
 
-def run(spec: PretrainSpec) -> None:
+def run(spec: JobSpec) -> None:
     store, rank, size = next(dist.rendezvous("env://"))
     gpu = torch.device("cuda", int(os.environ["LOCAL_RANK"])) if spec.nodes.gpus_per_node else None
     # torchrun's store outlives a restart of its workers.
@@ -66,7 +66,7 @@ def run(spec: PretrainSpec) -> None:
 
 
 def _open(
-    spec: PretrainSpec, log: RunLog, size: int, gpu: torch.device | None
+    spec: JobSpec, log: RunLog, size: int, gpu: torch.device | None
 ) -> tuple[RunWriter, Opening]:
     if not log.creation:
         raise InputError(f"{spec.output} is not prepared: run `outlast prepare` first")
@@ -84,7 +84,7 @@ def _open(
     )
 
 
-def _plan(spec: PretrainSpec, log: RunLog, size: int, gpu: torch.device | None) -> Layout:
+def _plan(spec: JobSpec, log: RunLog, size: int, gpu: torch.device | None) -> Layout:
     workers = int(os.environ["LOCAL_WORLD_SIZE"])
     if gpu:
         card = torch.cuda.get_device_properties(gpu)
@@ -103,12 +103,13 @@ def _plan(spec: PretrainSpec, log: RunLog, size: int, gpu: torch.device | None) 
 def main() -> None:
     parser = argparse.ArgumentParser("torchrun -m outlast_train", description=__doc__)
     parser.add_argument("job_file", type=Path, metavar="JOB.yaml")
+    parser.add_argument("--job", metavar="NAME", help="which job, if the file holds several")
     parser.add_argument("--set", action="append", default=[], metavar="PATH=VALUE")
     arguments = parser.parse_args()
     if not dist.is_torchelastic_launched():
         parser.error("start this with torchrun, or use `outlast run`")
     try:
-        run(load_job(arguments.job_file, arguments.set).spec)
+        run(load_link(arguments.job_file, arguments.set, arguments.job).job.spec)
     except OutlastError as error:
         sys.exit(f"error: {error}")
 
