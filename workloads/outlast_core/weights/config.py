@@ -83,6 +83,9 @@ class _Settings:
     def __contains__(self, name: str) -> bool:
         return name in self._left
 
+    def __bool__(self) -> bool:
+        return bool(self._left)
+
     def refuse_the_rest(self) -> None:
         for name, value in self._left.items():
             if value is not False and not _HARMLESS.fullmatch(name):
@@ -111,6 +114,7 @@ def architecture_of(config: dict[str, Any]) -> Architecture:
     settings.one_of("architectures", [_FAMILIES[family].class_name])
     settings.one_of("hidden_act", "silu", "swish")
     settings.one_of("attention_dropout", 0)
+    settings.one_of("is_causal", True)
     if family == "qwen2":
         settings.one_of("attention_bias", True)
     layers = settings.count("num_hidden_layers", most=_MOST_LAYERS)
@@ -143,15 +147,26 @@ def architecture_of(config: dict[str, Any]) -> Architecture:
 
 
 def _rope(settings: _Settings) -> tuple[float, LinearScaling | Llama3Scaling | None]:
-    old, new = settings.section("rope_scaling"), settings.section("rope_parameters")
-    # As in `transformers` 5, the old name wins where a file has both.
-    rope = old if "rope_type" in old or "type" in old else new
-    base = rope.number("rope_theta", settings.number("rope_theta", 10000.0))
-    for section in settings, rope:
-        section.one_of("partial_rotary_factor", 1)
-    kind = rope.one_of(
-        "rope_type" if "rope_type" in rope else "type", "default", "linear", "llama3"
-    )
+    # Where a file has the old and the new form, versions 4 and 5 would each read their own.
+    bases = {settings.number("rope_theta")} if "rope_theta" in settings else set()
+    scalings = set()
+    for name in "rope_scaling", "rope_parameters":
+        if rope := settings.section(name):
+            if "rope_theta" in rope:
+                bases.add(rope.number("rope_theta"))
+            scalings.add(_scaling(rope))
+    settings.one_of("partial_rotary_factor", 1)
+    if len(bases) > 1:
+        raise InputError(f"rope_theta is given as both {min(bases)} and {max(bases)}")
+    if len(scalings) > 1:
+        raise InputError("rope_scaling and rope_parameters disagree; remove one")
+    return next(iter(bases), 10000.0), next(iter(scalings), None)
+
+
+def _scaling(rope: _Settings) -> LinearScaling | Llama3Scaling | None:
+    rope.one_of("partial_rotary_factor", 1)
+    name = "rope_type" if "rope_type" in rope else "type"
+    kind = rope.one_of(name, "default", "linear", "llama3")
     rope.take("type")
     scaling: LinearScaling | Llama3Scaling | None = None
     if kind == "linear":
@@ -165,14 +180,13 @@ def _rope(settings: _Settings) -> tuple[float, LinearScaling | Llama3Scaling | N
         )
         if scaling.high_freq_factor <= scaling.low_freq_factor:
             raise InputError("high_freq_factor should be greater than low_freq_factor")
-    for section in old, rope:
-        section.refuse_the_rest()
-    return base, scaling
+    rope.refuse_the_rest()
+    return scaling
 
 
 def _sliding_window(settings: _Settings, family: Family, layers: int) -> int | None:
-    if family == "mistral" and "sliding_window" in settings:
-        return settings.count("sliding_window")
+    if family == "mistral":
+        return settings.count("sliding_window") if "sliding_window" in settings else None
     settings.one_of("layer_types", ["full_attention"] * layers)
     if family in ("qwen2", "qwen3"):
         # Qwen's window is only for the layers from `max_window_layers` on, and only if it is used.

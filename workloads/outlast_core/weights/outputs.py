@@ -37,7 +37,7 @@ def find_checkpoint(uri: str, step: int | None = None) -> Saved:
         raise InputError(f"{uri} is neither a job's output nor a checkpoint in one")
     fitting = [c for c in log.checkpoints if named in (None, c) and step in (None, c.step)]
     if not fitting:
-        wanted = name if step is None and named else f"of step {step}" if step else "yet"
+        wanted = name if step is None and named else "yet" if step is None else f"of step {step}"
         kept = ", ".join(checkpoint.name for checkpoint in log.checkpoints)
         raise InputError(f"{output} has no checkpoint {wanted}" + (kept and f"; it has {kept}"))
     return Saved(output, log.job, max(fitting))

@@ -16,16 +16,25 @@ def complete(model: str, prompt: str, max_new_tokens: int, temperature: float, s
     pinned = pin_weights(model, "MODEL")
     tokenizer = read_tokenizer(pinned)
     sampling = Sampling(max_new_tokens, temperature, seed=seed)
-    size = tokenizer.get_vocab_size()
-    generator = Generator(load_decoder(pinned), pinned.stop_ids, size, sampling)
+    generator = Generator(load_decoder(pinned), pinned.stop_ids, known_ids(tokenizer), sampling)
     return continuation(generator, tokenizer, prompt)
 
 
 def read_tokenizer(pinned: Pinned) -> Tokenizer:
+    uri = storage.join(pinned.tokenizer, "tokenizer.json")
     try:
-        return Tokenizer.from_buffer(storage.read(storage.join(pinned.tokenizer, "tokenizer.json")))
+        tokenizer = Tokenizer.from_buffer(storage.read(uri))
     except FileNotFoundError:
         raise InputError(f"{pinned.source.uri} has no tokenizer.json") from None
+    except ValueError as error:
+        raise InputError(f"{uri} is not a tokenizer: {error}") from None
+    tokenizer.no_padding()
+    tokenizer.no_truncation()
+    return tokenizer
+
+
+def known_ids(tokenizer: Tokenizer) -> int:
+    return int(max(tokenizer.get_vocab().values(), default=0)) + 1
 
 
 def continuation(generator: Generator, tokenizer: Tokenizer, prompt: str) -> str:
