@@ -23,7 +23,7 @@ _PROMPTS_HELP = "Reply to each prompt of this file, in any format that a job tak
 def generate(
     model: Annotated[str, typer.Argument(metavar="MODEL", help=_MODEL_HELP)],
     prompt: Annotated[
-        str | None, typer.Argument(metavar="[PROMPT]", help="The text to complete.")
+        str | None, typer.Argument(metavar="PROMPT", help="The text to complete.")
     ] = None,
     chat: Annotated[
         bool, typer.Option("--chat", help="Reply to PROMPT, or else to each line of the input.")
@@ -43,8 +43,8 @@ def generate(
     ] = None,
 ) -> None:
     """Complete a prompt, chat, or draw replies to each prompt of a file."""
-    if not math.isfinite(temperature + top_p):
-        raise InputError("--temperature and --top-p should be finite")
+    if not math.isfinite(temperature):
+        raise InputError("--temperature should be finite")
     _check_mode(prompt, chat, prompts, replies, system)
     require_train_extra()
     from outlast_core.data.chat.encoder import open_chat

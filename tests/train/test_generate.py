@@ -147,7 +147,7 @@ def test_the_command_draws_replies_to_a_file(chat_model, tmp_path):
         (["a", "--prompts=b.jsonl"], "either"),
         (["a", "--replies=2"], "--replies needs"),
         (["a", "--system=b"], "--system needs"),
-        (["a", "--temperature=nan"], "finite"),
+        (["a", "--temperature=inf"], "finite"),
         (["a\udcff"], "not UTF-8"),
         (["--prompts=absent.jsonl"], "--prompts: .*absent.jsonl does not exist"),
         (["--chat", "long " * 60], "fills the model's context"),
