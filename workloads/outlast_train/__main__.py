@@ -21,7 +21,7 @@ from outlast_core.output.log import RunLog
 from outlast_core.output.writer import RunWriter
 from outlast_core.planning.devices import cpu_device, detected_gpu
 from outlast_core.planning.layout import Layout
-from outlast_core.planning.planner import plan_layout
+from outlast_core.planning.planner import plan_job
 from outlast_train.engine.loop import train
 from outlast_train.model.export import export_model
 from outlast_train.parallel.groups import join_world
@@ -93,8 +93,7 @@ def _plan(spec: JobSpec, log: RunLog, size: int, gpu: torch.device | None) -> La
         device = cpu_device(memory_bytes() // workers)
     nodes = NodesSpec.model_construct(count=size // workers, workers_per_node=workers)
     as_launched = spec.model_copy(update={"nodes": nodes})
-    batch_size = log.job.training.global_batch_size
-    layout = plan_layout(as_launched, log.job.model, batch_size, nodes.count, device).layout
+    layout = plan_job(as_launched, log.job, nodes.count, device).layout
     if layout.world_size != size:
         raise InputError(f"the layout ({layout}) has {layout.world_size} ranks, not {size}")
     return layout

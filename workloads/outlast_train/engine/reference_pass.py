@@ -14,6 +14,7 @@ from outlast_api.errors import OutlastError
 from outlast_core.attempt import Attempt, Host
 from outlast_core.data.samples import SampleId
 from outlast_core.storage import StoreUnavailableError
+from outlast_train.engine.feed import patiently
 from outlast_train.engine.reference import Reference, ReferenceFiles
 from outlast_train.engine.sample_reader import SampleReader
 from outlast_train.engine.start import load_weights
@@ -63,7 +64,7 @@ class _Pass:
                 with suppress(StoreUnavailableError):
                     self._save()
                 saved = time.monotonic()
-        self._save()
+        patiently(self._save)
         return not self._stop
 
     def _load(self) -> int:
@@ -71,7 +72,7 @@ class _Pass:
         stage, step = self._stage, 1
         if self._files:
             with excused(self._host.vitals):
-                covered = self._files.load()
+                covered = patiently(self._files.load)
             while step <= self._training.steps and self._training.batch_at(step) in covered:
                 step += 1
         message = on_device(np.append(self._reference.log_odds, step), stage.device)
@@ -115,7 +116,7 @@ class _Pass:
             self._has_weights = True
         with excused(vitals):
             # Against a reference of zeros, a pair's gain is its log-odds.
-            share = self._reader.read(ids, held_out, np.zeros(len(ids)))()
+            share = patiently(partial(self._reader.read, ids, held_out, np.zeros(len(ids))))()
         run_passes(stage, share.micro_batches, partial(dpo_loss, beta=1.0))
         own = torch.zeros(len(ids) + 1, dtype=torch.float64, device=stage.device)
         if speaks_for_replica(stage):
