@@ -1,6 +1,6 @@
 # Pretraining, SFT and DPO of a model of a million parameters, on a laptop's CPU:
 #   outlast run examples/chain-tiny.yaml
-#   outlast generate runs/chain/dpo --chat --prompt "What is 2 + 5?"
+#   outlast generate runs/chain/dpo "What is 2 + 5?" --chat
 # SFT teaches two ways to answer a sum, and DPO prefers the one that repeats it.
 apiVersion: training.outlast.dev/v1alpha1
 kind: PretrainJob

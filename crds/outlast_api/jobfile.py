@@ -92,7 +92,7 @@ def _label(resource: dict[str, Any]) -> str:
     """KIND/NAME, of a resource that has not been checked."""
     metadata = resource.get("metadata")
     name = metadata.get("name") if isinstance(metadata, dict) else None
-    return f"{resource.get('kind')!s:.80}/{name!s:.253}"
+    return f"{resource.get('kind') or '?'!s:.80}/{name or '?'!s:.253}"
 
 
 def _pick(resources: list[dict[str, Any]], only: str, path: Path) -> dict[str, Any]:
