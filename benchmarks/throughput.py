@@ -38,8 +38,8 @@ from outlast_core.planning.memory import peak_bytes
 from outlast_core.planning.resolved import ResolvedJob, ResolvedTraining
 from outlast_core.planning.step_time import step_seconds
 from outlast_core.planning.workload import Workload
+from outlast_core.weights.config import config_of
 from outlast_train.engine.loop import train
-from outlast_train.model.hugging_face import llama_config
 from outlast_train.parallel.groups import join_world
 
 CLOCKS = {"wall": time.perf_counter, "cpu": time.process_time}
@@ -116,7 +116,7 @@ def trainer(trial: Trial, compiled: bool = False) -> None:
             trial.step_done()
 
     training, optimizer = trial.job.training, trial.job.training.optimizer
-    shape = llama_config(trial.job.model, trial.job.data.sequence_length)
+    shape = config_of(trial.job.model, trial.job.data.sequence_length)
     config = transformers.LlamaConfig.from_dict(shape | {"use_cache": False})
     with torch.device("cpu" if trial.gpu is None else trial.gpu):
         model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="sdpa")

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pathlib import PurePosixPath
 
 from outlast_api.errors import InputError
-from outlast_api.job import PretrainJob, PretrainSpec
+from outlast_api.job import Job, JobSpec
 from outlast_api.model_spec import BYTE_TOKENIZER
 from outlast_api.validation import parse_job
 from outlast_operator.identity import Json
@@ -17,16 +17,17 @@ MAX_JOB_BYTES = 120_000
 _SHORT_LIVED_VOLUMES = {"emptyDir", "ephemeral", "configMap", "secret", "projected", "downwardAPI"}
 
 
-def read_job(resource: Json) -> PretrainJob:
+def read_job(resource: Json) -> Job:
     """Raises InputError. The result has none of the metadata that Kubernetes adds."""
     essence = {key: resource[key] for key in ("apiVersion", "kind", "spec")}
     job = parse_job(essence | {"metadata": {"name": resource["metadata"]["name"]}})
     for field, uri in _uris(job.spec):
         path = _local_path(uri)
         if path is not None and not path.startswith("/"):
+            example = f"hf://{uri}" if field == "spec.model.weights" else "s3://bucket/folder"
             raise InputError(
                 f"{field}: {uri} is a relative path, which means nothing in a pod; "
-                "give a URI such as s3://bucket/folder, or an absolute path on a volume"
+                f"give a URI such as {example}, or an absolute path on a volume"
             )
     return job
 
@@ -54,8 +55,10 @@ def check_pods(factory: PodFactory) -> None:
             )
 
 
-def _uris(spec: PretrainSpec) -> Iterator[tuple[str, str]]:
+def _uris(spec: JobSpec) -> Iterator[tuple[str, str]]:
     yield "spec.output", spec.output
+    if spec.model.weights:
+        yield "spec.model.weights", spec.model.weights
     if spec.model.tokenizer not in (None, BYTE_TOKENIZER):
         yield "spec.model.tokenizer", str(spec.model.tokenizer)
     for key, sources in ("sources", spec.data.sources), ("validation", spec.data.validation):

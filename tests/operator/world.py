@@ -34,7 +34,7 @@ class World:
         self.now = datetime(2030, 1, 1, tzinfo=UTC)
         self.pods, self.others, self.events = {}, {}, []
         self.made, self.unreachable = [], set()
-        self.nodes = {}
+        self.nodes, self.ancestors = {}, {}
         self.report = self.refusal = self.silence = None
 
     @property
@@ -60,7 +60,7 @@ class World:
         if report:
             connected = [name for name in report.connected if name not in self.unreachable]
             report = report.model_copy(update={"connected": connected})
-        rest = self.nodes, self.now, report, self.silence, self.refusal
+        rest = self.nodes, self.now, report, self.silence, self.refusal, self.ancestors
         seen = Observation(self.identity, self.resource, pods, *rest)
         return reconcile(seen, self.settings)
 

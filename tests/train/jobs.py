@@ -144,6 +144,10 @@ def train_rank(attempt, host, batches, device="cpu"):
     return host
 
 
+def on_own_gpu(attempt, host, batches, device):
+    return train_rank(attempt, host, batches, f"cuda:{torch.cuda.current_device()}")
+
+
 def run(folder, job, layout, start=None, batches=None, device="cpu", rank=train_rank, **wishes):
     """Trains in a new folder below `folder`, from the checkpoint `start` if there is one."""
     folder = Path(tempfile.mkdtemp(dir=folder))

@@ -18,8 +18,8 @@ from tests.train.jobs import (
     assert_same_result,
     make_job,
     make_layout,
+    on_own_gpu,
     run,
-    train_rank,
     with_steps,
 )
 from tests.train.ranks import on_ranks
@@ -28,10 +28,6 @@ from tests.train.test_kernels import assert_same_function
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")]
 
 WIDE = MODEL.model_copy(update={"hidden_size": 256, "ffn_size": 512, "init_std": 0.02})
-
-
-def on_own_gpu(attempt, host, batches, device):
-    return train_rank(attempt, host, batches, f"cuda:{torch.cuda.current_device()}")
 
 
 def run_on_gpus(folder, job, layout, start=None, **wishes):

@@ -1,6 +1,7 @@
 """A job's data once it is listed, checked and tokenised. Recorded in the output."""
 
 import os
+from collections import Counter
 
 from outlast_api.schema import Record
 from outlast_core import storage
@@ -12,6 +13,8 @@ class TokenizerInfo(Record):
     size: int
     begin_id: int | None
     end_id: int
+    stop_ids: list[int] = []
+    """The tokens that end a reply, the chat template's first. If none, `end_id` does."""
 
 
 class Version(Record):
@@ -32,6 +35,8 @@ class Shard(Record):
     tokens: int
     bin: Version
     idx: Version
+    samples: int | None = None
+    """How many conversations or pairs it holds. None for text, which is cut into samples."""
 
     @property
     def is_own(self) -> bool:
@@ -43,6 +48,17 @@ class Shard(Record):
         return [(f"{prefix}.bin", self.bin), (f"{prefix}.idx", self.idx)]
 
 
+class Tally(Record):
+    """The records that were dropped or cut, by reason."""
+
+    counts: dict[str, int] = {}
+    firsts: dict[str, str] = {}
+    """Where the first is."""
+
+    def __add__(self, later: "Tally") -> "Tally":
+        return Tally(counts=_total([self.counts, later.counts]), firsts=later.firsts | self.firsts)
+
+
 class Part(Record):
     """A run of text files and their shards. It is a file of its own in `OUTPUT/tokens/`,
     because a source may have millions of files."""
@@ -52,6 +68,7 @@ class Part(Record):
     chunks: int = 0
     """How many chunks of text the shards hold, which is where tokenising resumes."""
     complete: bool = False
+    tally: Tally = Tally.model_construct()
 
 
 class PreparedSource(Record):
@@ -64,13 +81,19 @@ class PreparedSource(Record):
     shards: list[Shard]
     parts: list[str] = []
     """Where each `Part` of a text source is recorded, relative to the output."""
+    dropped: dict[str, int] = {}
+    """How many records give no sample, by reason."""
+    cut: dict[str, int] = {}
+    """How many samples lost their end to the sequence length, by reason."""
 
     @property
     def tokens(self) -> int:
         return sum(shard.tokens for shard in self.shards)
 
     def samples(self, sequence_length: int) -> int:
-        """A sample's last target is the first token of the next sample."""
+        if self.shards and self.shards[0].samples is not None:
+            return sum(shard.samples or 0 for shard in self.shards)
+        # A sample's last target is the first token of the next sample.
         return max(self.tokens - 1, 0) // sequence_length
 
 
@@ -87,3 +110,17 @@ class PreparedData(Record):
     def samples(self) -> int:
         """The samples of all training sources: one epoch."""
         return sum(source.samples(self.sequence_length) for source in self.sources)
+
+    @property
+    def dropped(self) -> dict[str, int]:
+        """Over training and validation data."""
+        return _total([source.dropped for source in (*self.sources, *self.validation)])
+
+    @property
+    def cut(self) -> dict[str, int]:
+        """Over training and validation data."""
+        return _total([source.cut for source in (*self.sources, *self.validation)])
+
+
+def _total(counts: list[dict[str, int]]) -> dict[str, int]:
+    return dict(sorted(sum(map(Counter, counts), Counter[str]()).items()))

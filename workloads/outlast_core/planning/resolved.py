@@ -5,8 +5,9 @@ from fractions import Fraction
 
 from outlast_api.architecture import Architecture
 from outlast_api.schema import Record
-from outlast_api.training_spec import Optimizer, Precision, Schedule, TrainingPhase
+from outlast_api.training_spec import Objective, Optimizer, Precision, Schedule, TrainingPhase
 from outlast_core.data.prepared import PreparedData
+from outlast_core.weights.source import WeightsSource
 
 
 class ResolvedTraining(Record):
@@ -21,6 +22,8 @@ class ResolvedTraining(Record):
     validation_every: int
     validation_samples: int
     phases: list[TrainingPhase] = []
+    beta: float = 0.1
+    """Only DPO reads it."""
 
     def batch_at(self, step: int) -> int:
         """The number of the batch that a step trains on."""
@@ -47,3 +50,6 @@ class ResolvedJob(Record):
     model: Architecture
     data: PreparedData
     training: ResolvedTraining
+    objective: Objective = "pretrain"
+    weights: WeightsSource | None = None
+    """None for a model that starts from random weights."""

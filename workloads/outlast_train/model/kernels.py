@@ -74,12 +74,17 @@ def add_product(total: Tensor | None, left: Tensor, right: Tensor) -> Tensor:
     return torch.addmm(total, left, right, out_dtype=torch.float32, out=total)
 
 
-def weight_gradient(weight: Tensor, left: Tensor, right: Tensor) -> Tensor | None:
-    """`left @ right` for autograd, or None once it is added to the weight's fp32 gradient."""
+def add_to_gradient(
+    weight: Tensor, left: Tensor, right: Tensor, pending: Tensor | None = None
+) -> Tensor | None:
+    """Adds `left @ right` to the weight's fp32 gradient, or if it has none yet, to `pending`.
+
+    Returns what is left for autograd to add.
+    """
     if weight.is_leaf and weight.grad is not None and weight.grad.dtype == torch.float32:
         add_product(weight.grad, left, right)
         return None
-    return add_product(None, left, right)
+    return add_product(pending, left, right)
 
 
 def exponentiate(logits: Tensor, peaks: Tensor) -> Tensor:
@@ -113,7 +118,7 @@ class _Project(torch.autograd.Function):
             else:
                 of_hidden.addmm_(gradient, weight)
         pairs = zip(weights, gradients, strict=True)
-        return of_hidden, *(weight_gradient(weight, each.T, hidden) for weight, each in pairs)
+        return of_hidden, *(add_to_gradient(weight, each.T, hidden) for weight, each in pairs)
 
 
 def project(hidden: Tensor, *weights: Tensor) -> tuple[Tensor, ...]:

@@ -11,7 +11,7 @@ from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 from torch.overrides import TorchFunctionMode
 
-from outlast_train.model.decoder import Decoder
+from outlast_train.model.decoder import EMBEDDING, HEAD, Decoder
 from outlast_train.parallel.audit import Audit
 from outlast_train.parallel.collectives import AuditedAllGather, AuditedReduceScatter
 
@@ -35,20 +35,21 @@ class WholeMasters:
 
     def __init__(self, decoder: Decoder, device: torch.device) -> None:
         self.weights: dict[str, Tensor] = {}
-        self._parameters: dict[str, Tensor] = {}
         self._copies: dict[str, Tensor] = {}
         if decoder.embedding is not None:
             decoder.embedding.sparse_gradient = True
         for name, shaped in list(decoder.named_parameters()):
             owner, _, attribute = name.rpartition(".")
-            weight = self.weights[name] = torch.empty(shaped.shape, device=device)
+            name = decoder.stored_name(name)
+            weight = self.weights.setdefault(name, torch.empty(shaped.shape, device=device))
             if decoder.dtype != weight.dtype and owner != "embedding":
                 weight = self._copies[name] = torch.empty_like(weight, dtype=decoder.dtype)
-            parameter = self._parameters[name] = nn.Parameter(weight)
+            parameter = nn.Parameter(weight)
             if owner == "embedding":
                 parameter.register_post_accumulate_grad_hook(_make_gradient_dense)
             setattr(decoder.get_submodule(owner), attribute, parameter)
         _sum_gradients_in_fp32(decoder)
+        self._decoder, self._parameters = decoder, dict(decoder.named_parameters())
 
     def publish(self) -> None:
         for name, copy in self._copies.items():
@@ -58,7 +59,7 @@ class WholeMasters:
         """Every micro-batch is alike here."""
 
     def take_gradients(self) -> dict[str, Tensor]:
-        return _take_gradients(self._parameters)
+        return _take_gradients(self._decoder, self._parameters)
 
 
 class ShardedMasters:
@@ -88,10 +89,14 @@ class ShardedMasters:
                 unit.set_force_sum_reduction_for_comms(True)
                 unit.set_custom_all_gather(AuditedAllGather(audit))
                 unit.set_custom_reduce_scatter(AuditedReduceScatter(audit))
-        self._parameters = dict(decoder.named_parameters())
-        self.weights = {name: _local(weight) for name, weight in self._parameters.items()}
+        self._decoder, self._parameters = decoder, dict(decoder.named_parameters())
+        self.weights: dict[str, Tensor] = {}
+        for name, parameter in self._parameters.items():
+            self.weights.setdefault(decoder.stored_name(name), _local(parameter))
 
     def publish(self) -> None:
+        if HEAD in self._parameters and HEAD not in self.weights:
+            _local(self._parameters[HEAD]).copy_(self.weights[EMBEDDING])
         for unit in self._units:
             unit.reshard()
 
@@ -100,7 +105,7 @@ class ShardedMasters:
             unit.set_requires_gradient_sync(last, recurse=False)
 
     def take_gradients(self) -> dict[str, Tensor]:
-        return {name: _local(each) for name, each in _take_gradients(self._parameters).items()}
+        return _take_gradients(self._decoder, self._parameters)
 
 
 def _sum_gradients_in_fp32(module: nn.Module, _inputs: Any = None) -> None:
@@ -115,11 +120,12 @@ def _make_gradient_dense(parameter: Tensor) -> None:
     parameter.grad = parameter.grad.to_dense()
 
 
-def _take_gradients(parameters: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    gradients = {}
+def _take_gradients(decoder: Decoder, parameters: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    gradients: dict[str, Tensor] = {}
     for name, parameter in parameters.items():
         assert parameter.grad is not None
-        gradients[name], parameter.grad = parameter.grad, None
+        name, gradient, parameter.grad = decoder.stored_name(name), _local(parameter.grad), None
+        gradients[name] = gradients[name].add_(gradient) if name in gradients else gradient
     return gradients
 
 
@@ -143,6 +149,5 @@ def _allocate(unit: nn.Module, device: torch.device) -> None:
 
 
 def _local(tensor: Tensor) -> Tensor:
-    assert isinstance(tensor, DTensor)
     with torch.no_grad():
-        return tensor.to_local().detach()
+        return tensor.to_local().detach() if isinstance(tensor, DTensor) else tensor
