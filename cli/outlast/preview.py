@@ -49,7 +49,7 @@ def preview(
     for link in links:
         with chain_encoder(link) as encoder:
             if not as_json:
-                stops = " ".join(map(encoder.tokenizer.backend.id_to_token, encoder.stop_ids))
+                stops = " ".join(map(encoder.tokenizer.spelling, encoder.stop_ids))
                 _say(f"{link.job.reference}: targets are in ⟦ ⟧, and a reply stops at {stops}")
             for found in previews(link, encoder, shown, records, partial(typer.echo, err=True)):
                 if as_json:

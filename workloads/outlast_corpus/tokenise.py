@@ -45,5 +45,6 @@ def tokenise(
     finally:
         for job in jobs:
             job.cancelled = True
+        encoders.shutdown(wait=False, cancel_futures=True)
         readers.shutdown(cancel_futures=True)
         encoders.shutdown()

@@ -37,6 +37,10 @@ class JobTokenizer:
     """What the tokenizer puts before a text."""
     info: TokenizerInfo
 
+    def spelling(self, token_id: int) -> str:
+        """Empty if there is no such token."""
+        return (self.backend.id_to_token(token_id) or "") if 0 <= token_id < self.info.size else ""
+
     def files(self, chat_config: dict[str, str] | None = None) -> dict[str, bytes]:
         """The folder that `AutoTokenizer` loads."""
         begin_id = self.info.begin_id

@@ -26,8 +26,11 @@ def csv_records(uri: str, file: IO[bytes], limit: int) -> Iterator[tuple[str, di
     csv.field_size_limit(max(limit, csv.field_size_limit()))
     with decoded(uri, file) as text:
         lines = _lines(uri, text, limit)
-        header_line, delimiter, header = _header(uri, lines)
-        rows = csv.reader(lines, delimiter=delimiter, strict=True)
+        header_line, delimiter, written = _header(uri, lines)
+        header = _names(written, delimiter)
+        # In a file typed as `a, b`, those spaces are not text.
+        is_spaced = f"{delimiter} " in written
+        rows = csv.reader(lines, delimiter=delimiter, skipinitialspace=is_spaced, strict=True)
         while True:
             place = f"{uri}, line {header_line + rows.line_num + 1}"
             try:
@@ -49,24 +52,28 @@ def _lines(uri: str, text: IO[str], limit: int) -> Iterator[str]:
         yield line
 
 
-def _header(uri: str, lines: Iterator[str]) -> tuple[int, str, list[str]]:
-    """The first line that names a known column: its number, its delimiter and its cells."""
+def _header(uri: str, lines: Iterator[str]) -> tuple[int, str, str]:
+    """The first line that names a known column: its number, its delimiter and its text."""
     first = ""
     for number, line in enumerate(islice(lines, _HEADER_LINES), 1):
         first = first or line.strip()
-        splits = {mark: next(csv.reader([line], delimiter=mark), []) for mark in _DELIMITERS}
+        splits = {mark: _names(line, mark) for mark in _DELIMITERS}
         known = {m: [key_of(c) for c in row if key_of(c) in KEYS] for m, row in splits.items()}
         delimiter = max(_DELIMITERS, key=lambda mark: len(known[mark]))
         if len(set(known[delimiter])) < len(known[delimiter]):
             raise InputError(f"{uri}, line {number}: two columns have one name; remove one")
         if known[delimiter]:
-            return number, delimiter, splits[delimiter]
+            return number, delimiter, line
     if not first:
-        return 0, ",", []
+        return 0, ",", ""
     raise InputError(
         f"{uri} starts with {first!r:.100}, and needs a header that names columns such as "
         "prompt and completion, messages, or chosen and rejected"
     )
+
+
+def _names(line: str, delimiter: str) -> list[str]:
+    return next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
 
 
 def _record(place: str, header: list[str], row: list[str]) -> dict[str, Any]:

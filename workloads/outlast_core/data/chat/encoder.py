@@ -23,7 +23,7 @@ from outlast_core.data.samples import Conversation, Sample
 from outlast_core.data.tokenizer import JobTokenizer, encoded, load_tokenizer, tokenizer_folder
 
 if TYPE_CHECKING:
-    from tokenizers import Encoding
+    from tokenizers import Encoding, Tokenizer
 
 
 class Result(NamedTuple):
@@ -44,22 +44,23 @@ class ChatEncoder:
     ) -> None:
         """`stop_ids` are those that the model declares. `origin` names the template in errors."""
         self.tokenizer = tokenizer
-        self.settings = replace(settings, template=settings.template or DEEPSEEK_TEMPLATE)
+        template = settings.template or DEEPSEEK_TEMPLATE
+        self.settings = replace(settings, template=template)
         backend = tokenizer.backend
-        declared = [i for i in (*stop_ids, tokenizer.info.end_id) if backend.id_to_token(i)]
+        declared = [i for i in (*stop_ids, tokenizer.info.end_id) if tokenizer.spelling(i)]
         added = backend.get_added_tokens_decoder().values()
-        named = [settings.tokens[name] for name in ("bos_token",) if name in settings.tokens]
+        begin = filter(None, [settings.tokens.get("bos_token")])
         setup = Setup(
-            template=self.settings.template or "",
+            template=template,
             variables=settings.tokens,
             added_tokens=[token.content for token in added],
-            special_tokens=[*(token.content for token in added if token.special), *named],
-            declared_stops=[backend.id_to_token(i) for i in declared],
+            special_tokens=[*(token.content for token in added if token.special), *begin],
+            declared_stops=[tokenizer.spelling(i) for i in declared],
             # Random, so that no record spells it. It changes no token.
             alias=f"\x1f{secrets.token_hex(6)}{{}}\x1f",
         )
         self._renderer = Renderer(setup, origin)
-        stops = map(backend.token_to_id, self._renderer.stop_tokens)
+        stops = [_id(backend, token) for token in self._renderer.stop_tokens]
         self.stop_ids: list[int] = list(dict.fromkeys([*stops, *declared]))
         self._add_aliases(setup.alias)
 
@@ -110,13 +111,15 @@ class ChatEncoder:
         encoder.add_special_tokens(
             [token for token in controls if token in originals and not originals[token].special]
         )
-        ids = {}
-        for number, token in enumerate(controls):
-            like, name = originals.get(token, AddedToken(token)), alias.format(number)
-            stand_in = AddedToken(name, lstrip=like.lstrip, rstrip=like.rstrip, normalized=False)
-            ids[name] = stand_in, backend.token_to_id(token)
-        encoder.add_tokens([stand_in for stand_in, _ in ids.values()])
-        real = {encoder.token_to_id(name): real_id for name, (_, real_id) in ids.items()}
+        names = {alias.format(number): token for number, token in enumerate(controls)}
+        likes = {name: originals.get(token, AddedToken(token)) for name, token in names.items()}
+        encoder.add_tokens(
+            [
+                AddedToken(name, lstrip=like.lstrip, rstrip=like.rstrip, normalized=False)
+                for name, like in likes.items()
+            ]
+        )
+        real = {_id(encoder, name): _id(backend, token) for name, token in names.items()}
         self._alias_ids = frozenset(real)
         self._real_ids = np.arange(max(self.tokenizer.info.size, max(real) + 1), dtype=np.int64)
         self._real_ids[list(real)] = list(real.values())
@@ -125,9 +128,11 @@ class ChatEncoder:
         """A token that holds any of a reply's characters is a target."""
         ids = encoding.ids
 
+        def span(token: int) -> tuple[int, int]:
+            return encoding.token_to_chars(token) or (0, 0)
+
         def token_at(character: int) -> int:
-            places = range(len(ids))
-            return bisect_right(places, character, key=lambda i: encoding.token_to_chars(i)[1])
+            return bisect_right(range(len(ids)), character, key=lambda token: span(token)[1])
 
         is_target = np.zeros(len(ids), np.bool_)
         bounds = list(accumulate(map(len, pieces)))
@@ -135,9 +140,15 @@ class ChatEncoder:
             first, last = token_at(start), token_at(end - 1)
             # A header's token may swallow the white space that a reply begins with.
             if first < last and ids[first] in self._alias_ids:
-                first += encoding.token_to_chars(first)[0] < start
+                first += span(first)[0] < start
             is_target[max(first, 1) : last + 1] = True
         return Conversation(self._real_ids[ids], is_target)
+
+
+def _id(tokenizer: "Tokenizer", token: str) -> int:
+    found = tokenizer.token_to_id(token)
+    assert found is not None
+    return found
 
 
 def open_chat(folder: str, stop_ids: Sequence[int] = ()) -> ChatEncoder:

@@ -89,7 +89,7 @@ def pair_of(record: Any) -> Example:
     if isinstance(given := fields.get("input"), dict) and "messages" in given:
         fields = {**fields, "input": None, **given}
     prompt_key = _first(fields, (*CONVERSATION_KEYS, *PROMPT_KEYS))
-    whole = _whole_conversations(fields, keys, bool(prompt_key))
+    whole = _whole_conversations(fields, keys, prompt_key)
     if whole:
         pairs = zip(*whole, strict=False)
         shared = next((i for i, (a, b) in enumerate(pairs) if a != b), min(map(len, whole)))
@@ -188,7 +188,7 @@ def _history(fields: Fields) -> list[Message]:
     turns = structure_of(fields.get("history"), "history") or []
     if not isinstance(turns, list) or any(map(is_message, turns)):
         return messages_of(turns, "history")
-    messages = []
+    messages: list[Message] = []
     for index, turn in enumerate(turns):
         if not isinstance(turn, list) or len(turn) != 2:
             raise InputError(f"history[{index}] is {turn!r:.60}, not [prompt, reply]")
@@ -198,17 +198,22 @@ def _history(fields: Fields) -> list[Message]:
 
 
 def _whole_conversations(
-    fields: Fields, keys: tuple[str, str], has_prompt: bool
+    fields: Fields, keys: tuple[str, str], prompt_key: str | None
 ) -> list[list[Message]] | None:
     """Both sides of a pair, if each holds its own prompt."""
     values = [fields[key] for key in keys]
     if all(map(_holds_messages, values)):
         sides = list(map(messages_of, values, keys))
-        begin_with_prompts = all(side and side[0]["role"] != "assistant" for side in sides)
-        return sides if begin_with_prompts or not has_prompt else None
+        if not prompt_key:
+            return sides
+        if not all(side and side[0]["role"] != "assistant" for side in sides):
+            return None
+        # A prompt beside them usually repeats their start, but may be a system message.
+        given = _prompt(fields, prompt_key) if _holds_messages(fields[prompt_key]) else []
+        return sides if not given or given[0] in sides[0] else [given + side for side in sides]
     if all(isinstance(value, str) and is_transcript(value) for value in values):
         return list(map(transcript_messages, values))
-    if has_prompt:
+    if prompt_key:
         return None
     texts = list(map(text_of, values, keys))
     if any(key in fields for key in PROMPT_KEYS):

@@ -47,8 +47,8 @@ def read_settings(
                 if isinstance(token, str) and backend.token_to_id(token) is not None:
                     tokens.setdefault(name, token)
     if info.begin_id is not None:
-        tokens.setdefault("bos_token", backend.id_to_token(info.begin_id))
-    return ChatSettings(template, {**tokens, "eos_token": backend.id_to_token(info.end_id)})
+        tokens.setdefault("bos_token", tokenizer.spelling(info.begin_id))
+    return ChatSettings(template, {**tokens, "eos_token": tokenizer.spelling(info.end_id)})
 
 
 def _template(folder: str, config: dict[str, Any]) -> str | None:

@@ -1,0 +1,51 @@
+"""`outlast preview`."""
+
+import json
+
+from typer.testing import CliRunner
+
+from outlast.main import app
+from tests.corpus.chats import CHATML, lines, prepare, stored, tokenizer_folder
+from tests.corpus.jobs import put
+
+RECORDS = [{"prompt": "one \x1b[2J", "completion": "two"}, {"prompt": "one", "completion": ""}]
+
+
+def job(kind, model, source):
+    name = kind.lower()
+    spec = {"model": model, "data": {"sources": [{"uri": source}]}, "output": name}
+    spec |= {"training": {"steps": 1}}
+    head = {"apiVersion": "training.outlast.dev/v1alpha1", "kind": kind}
+    return json.dumps({**head, "metadata": {"name": name}, "spec": spec})
+
+
+def after(kind):
+    return {"fromJob": {"kind": kind, "name": kind.lower()}}
+
+
+def test_a_chain_is_previewed_before_it_has_run_and_nothing_is_written(tmp_path):
+    model = {"preset": "tiny", "tokenizer": tokenizer_folder(tmp_path / "tokenizer")}
+    source = put(tmp_path / "a.jsonl", lines(RECORDS))
+    put(tmp_path / "b.csv", "prompt,chosen,rejected\nQ,yes,no\n")
+    jobs = [
+        job("PretrainJob", model, "text"),
+        job("SFTJob", {**after("PretrainJob"), "chatTemplate": CHATML}, "a.jsonl"),
+        job("DPOJob", after("SFTJob"), "b.csv"),
+    ]
+    path = str(put(tmp_path / "chain.yaml", "\n---\n".join(jobs)))
+    before = sorted(tmp_path.rglob("*"))
+    text = CliRunner().invoke(app, ["preview", path], catch_exceptions=False).output
+    assert sorted(tmp_path.rglob("*")) == before
+    assert "one \\x1b[2J<|end|>\n<|start|>assistant\n⟦two<|end|>⟧\n" in text
+    assert "All 2 records give 1 samples" in text
+    assert f"1 dropped as emptyReply (the reply is empty), first at {source}, line 2" in text
+    assert text.endswith("<|start|>user\nQ<|end|>\n<|start|>assistant\n⟦no<|end|>⟧\n")
+
+    found = json.loads(CliRunner().invoke(app, ["preview", path, "--job=sftjob", "--json"]).output)
+    (shown,) = found["shown"][0]["conversations"]
+    data = prepare(tmp_path / "out", source, model={**model, "chatTemplate": CHATML})
+    assert [[(shown["tokens"], shown["isTarget"])]] == stored(data, tmp_path / "out")
+    assert found["reasons"] == data.dropped
+
+    refused = CliRunner().invoke(app, ["preview", path, "--job=pretrainjob"])
+    assert "nothing to preview" in str(refused.exception)
