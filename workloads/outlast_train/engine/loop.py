@@ -10,12 +10,11 @@ from typing import cast
 import torch
 from torch import Tensor
 
-from outlast_core.attempt import Attempt, Host, SnapshotPiece, StepResult, Wishes
+from outlast_core.attempt import Attempt, Host, StepResult, Wishes
 from outlast_core.data.batch import Batches
 from outlast_core.data.batches import is_remote, open_batches
 from outlast_core.data.chat.stored import open_samples
 from outlast_core.data.samples import Samples
-from outlast_core.output.manifest import Manifest, RankFile, TensorInfo
 from outlast_core.planning.resolved import ResolvedJob, ResolvedTraining
 from outlast_train.engine.allocator import keep_freed_memory
 from outlast_train.engine.feed import Feed
@@ -46,12 +45,10 @@ from outlast_train.state.snapshot import Snapshots
 
 _CLIP_EPSILON = 1e-6
 
-# What each forked rank would otherwise import or build on the way to its first step.
+# What each forked rank would otherwise import on the way to its first step.
 for _module in ("torch._dynamo", "torch.profiler._cupti_monitor", "encodings.idna"):
     with suppress(ModuleNotFoundError):
         import_module(_module)
-for _record in (Attempt, Manifest, RankFile, SnapshotPiece, StepResult, TensorInfo, Wishes):
-    _record.model_rebuild()
 
 
 def train(
