@@ -18,6 +18,8 @@ from outlast_train.parallel.stage import Stage
 
 # With this many micro-batches for each further stage, a pipeline idles a fifth of the time.
 _MICRO_BATCHES_FOR_A_STAGE = 4
+# On a CPU, longer rows take more memory and gain next to no speed.
+_CPU_ROW_TOKENS = 1024
 
 
 @dataclass(frozen=True)
@@ -82,6 +84,8 @@ class SampleReader:
     def _rows(self, sizes: list[int]) -> list[list[int]]:
         layout = self.stage.layout
         room = layout.micro_batch_size * self.job.data.sequence_length
+        if self.stage.device.type == "cpu":
+            room = min(room, _CPU_ROW_TOKENS)
         room = max(room - room % layout.tp, layout.tp)
         wanted = max(math.ceil(sum(sizes) / room), _MICRO_BATCHES_FOR_A_STAGE * (layout.pp - 1))
         return spread(sizes, max(min(wanted, len(sizes)), 1), room)
