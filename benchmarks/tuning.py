@@ -13,32 +13,41 @@ import time
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from statistics import median
-from typing import Any
+from typing import Any, NamedTuple
 
 import psutil
 import torch
 from tuning_trial import Trial, run_outlast
-from tuning_trl import ARMS, run_trl
+from tuning_trl import ARMS, SFT_ARMS, run_trl
 
-from outlast_api.jobfile import parse_job
+from outlast_api.validation import parse_job
 from outlast_runtime.preparation import prepare_output
 
+
+class Case(NamedTuple):
+    kind: str
+    file: str
+    batch: int
+    steps: int
+    best: str
+    """TRL's fastest arm with fp32 master weights."""
+
+
 CASES = {
-    "sft-short": ("SFTJob", "sft/gsm8k_train.prompt_completion.jsonl.gz", 8),
-    "sft-long": ("SFTJob", "sft/glaive_en.sharegpt.json", 2),
-    "dpo-short": ("DPOJob", "preference/qa_feedback_train.jsonl", 4),
-    "dpo-long": ("DPOJob", "preference/dpo_mix_en.sharegpt.json", 2),
+    "sft-short": Case("SFTJob", "sft/gsm8k_train.prompt_completion.jsonl.gz", 8, 4, "single"),
+    "sft-long": Case("SFTJob", "sft/glaive_en.sharegpt.json", 4, 3, "single"),
+    "dpo-short": Case("DPOJob", "preference/qa_feedback_train.jsonl", 8, 2, "single"),
+    "dpo-long": Case("DPOJob", "preference/dpo_mix_en.sharegpt.json", 2, 2, "single"),
 }
-"""The kind, the file, and the steps of an epoch."""
 
 
 def prepare(case: str, output: Path, options: Any) -> Trial:
     """The epoch is the file's samples that the job's first steps draw, none of them twice."""
-    kind, file, steps = CASES[case]
+    kind, file, batch, steps, _ = CASES[case]
     spec = {
         "model": {"weights": f"hf://{options.model}"},
         "data": {"sequenceLength": options.length, "sources": [{"uri": str(options.data / file)}]},
-        "training": {"steps": options.steps or steps, "globalBatchSize": options.batch},
+        "training": {"steps": options.steps or steps, "globalBatchSize": options.batch or batch},
         "nodes": {"count": 1, "gpusPerNode": 0, "workersPerNode": 1},
         "output": str(output),
     }
@@ -52,8 +61,8 @@ def measure(arm: str, trial: Trial) -> dict[str, float]:
     torch.set_num_threads(trial.threads)
     samples, began = trial.epoch(), (time.perf_counter(), time.process_time(), busy_seconds())
     with tempfile.TemporaryDirectory() as folder:
-        if arm.startswith("outlast"):
-            run_outlast(trial, Path(folder), lean=arm == "outlast-lean")
+        if arm == "outlast":
+            run_outlast(trial, Path(folder))
         else:
             run_trl(trial, Path(folder), samples, arm)
     others = busy_seconds() - began[2] - (time.process_time() - began[1])
@@ -81,7 +90,7 @@ def print_table(results: list[dict[str, Any]]) -> None:
     speeds = {key: median(run["speed"] for run in each) for key, each in runs.items()}
     for (case, arm), each in runs.items():
         ours, speed = speeds.get((case, "outlast")), speeds[case, arm]
-        lead = f"{ours / speed:.2f}" if ours and not arm.startswith("outlast") else ""
+        lead = f"{ours / speed:.2f}" if ours and arm != "outlast" else ""
         memory, others = (max(run[name] for run in each) for name in ("memory", "others"))
         print(
             f"| {case} | {each[0]['tokens']:.0f} | {arm} | {len(each)} | {speed:.3f} | {lead} "
@@ -91,15 +100,12 @@ def print_table(results: list[dict[str, Any]]) -> None:
 
 def parse_options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
-    arms = ["outlast", "outlast-lean", *ARMS]
     parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
-    parser.add_argument(
-        "--arms", nargs="+", choices=arms, default=["outlast", "defaults", "single"]
-    )
+    parser.add_argument("--arms", nargs="+", choices=["outlast", *ARMS])
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--data", type=Path, default=Path(__file__).parents[2] / "shared/data")
     parser.add_argument("--length", type=int, default=1024, help="the longest conversation")
-    parser.add_argument("--batch", type=int, default=8, help="samples in a step")
+    parser.add_argument("--batch", type=int, help="samples in a step; each case has a default")
     parser.add_argument("--steps", type=int, help="in an epoch; each case has a default")
     parser.add_argument("--threads", type=int, default=torch.get_num_threads())
     parser.add_argument("--clock", choices=["wall", "cpu"], default="wall")
@@ -119,11 +125,8 @@ def main() -> None:
     ):
         for case in options.cases:
             trial = prepare(case, Path(folder, case), options)
-            for arm in options.arms:
-                if case.startswith("sft") or not ARMS.get(arm, {}).keys() & {
-                    "packing",
-                    "padding_free",
-                }:
+            for arm in options.arms or ("outlast", CASES[case].best, "defaults"):
+                if trial.job.objective == "sft" or arm not in SFT_ARMS:
                     figures = processes.submit(measure, arm, trial).result()
                     print(json.dumps({"case": case, "arm": arm} | figures), file=results)
         results.seek(0)

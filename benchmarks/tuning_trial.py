@@ -78,11 +78,8 @@ class _Host:
         """The last snapshot follows the timed steps."""
 
 
-def run_outlast(trial: Trial, folder: Path, lean: bool) -> None:
-    """In the planner's layout, or else with the smallest micro-batch."""
+def run_outlast(trial: Trial, folder: Path) -> None:
     layout = plan_job(trial.spec, trial.job, 1, cpu_device(memory_bytes())).layout
-    if lean:
-        layout = layout.model_copy(update={"micro_batch_size": 1, "recompute": "selective"})
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
     # An output of its own, so that no run finds the reference of another.
     attempt = Attempt(job=trial.job, output=str(folder), layout=layout)

@@ -25,6 +25,8 @@ ARMS: dict[str, dict[str, Any]] = {
     "compiled": _SINGLE | {"torch_compile": True},
     "bf16-weights": _SINGLE | {"model_init_kwargs": {"dtype": "bfloat16"}},
 }
+SFT_ARMS = ("padding-free", "packed")
+"""DPOTrainer has neither."""
 
 
 class _TokenisedDPOTrainer(DPOTrainer):
