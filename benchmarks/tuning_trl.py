@@ -53,7 +53,7 @@ def _settings(trial: Trial, samples: list[Sample], arm: str) -> dict[str, Any]:
     if settings.get("packing"):
         at_once *= length / float(np.mean([len(sample[0].tokens) for sample in samples]))
     if settings.pop("grouped", False):
-        settings["train_sampling_strategy"] = "group_by_length"
+        settings |= {"train_sampling_strategy": "group_by_length", "remove_unused_columns": False}
     if trial.job.objective == "sft":
         settings.pop("precompute_ref_log_probs", None)
     return settings | {"gradient_accumulation_steps": int(np.ceil(batch / at_once))}

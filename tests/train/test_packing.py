@@ -174,14 +174,27 @@ def test_spreading_is_even_and_keeps_to_the_capacity(sizes, bins, capacity):
     assert all(len(each) == 1 or sum(sizes[i] for i in each) <= capacity for each in bounded)
 
 
+def reader_of(job, layout, replica):
+    groups = SimpleNamespace(place=Place(0, replica, 0))
+    stage = SimpleNamespace(layout=layout, groups=groups, device=CPU)
+    return SampleReader(Chats(job), job, stage, None)
+
+
+def test_no_replica_always_gets_the_shortest_sample():
+    job, layout = make_tuning_job("sft", global_batch_size=4), make_layout(dp=4)
+    totals = [
+        sum(reader.training(batch)().micro_batches[0].tokens.numel() for batch in range(1, 41))
+        for reader in (reader_of(job, layout, replica) for replica in range(4))
+    ]
+    assert max(totals) < 1.4 * min(totals)
+
+
 @pytest.mark.parametrize("objective", ["sft", "dpo"])
 def test_replicas_get_even_shares_in_micro_batches_that_fit(objective):
     job, layout = make_tuning_job(objective, global_batch_size=48), make_layout(dp=3, tp=3)
     loads = []
     for replica in range(layout.dp):
-        groups = SimpleNamespace(place=Place(0, replica, 0))
-        stage = SimpleNamespace(layout=layout, groups=groups, device=CPU)
-        share = SampleReader(Chats(job), job, stage, None).training(1)()
+        share = reader_of(job, layout, replica).training(1)()
         lengths = [batch.tokens.numel() for batch in share.micro_batches]
         assert max(lengths) <= layout.micro_batch_size * LENGTH < 1.5 * np.mean(lengths)
         loads.append(sum(lengths))

@@ -1,6 +1,7 @@
 """DPO's reference is computed once, and only ever from the starting weights."""
 
 import shutil
+from pathlib import Path
 
 import pytest
 import torch.distributed as dist
@@ -9,11 +10,15 @@ from outlast_api.errors import OutlastError
 from outlast_api.training_spec import TrainingPhase
 from outlast_core import storage
 from outlast_core.attempt import CorruptionError
-from outlast_train.engine import reference_pass
+from outlast_train.engine import feed, reference_pass
+from outlast_train.engine.reference import ReferenceFiles
 from tests.train.jobs import MODEL, ONE_PROCESS, make_layout, train_rank
 from tests.train.tuning import Chats, assert_same_tuning, make_tuning_job, tune
 
 JOB = make_tuning_job("dpo", steps=6, learning_rate=3e-3)
+SKIPPING = make_tuning_job(
+    "dpo", steps=6, learning_rate=3e-3, phases=[TrainingPhase(fromStep=4, skipSteps=2)]
+)
 BATCHES = 6 + 2
 """Of training, and of validation."""
 
@@ -78,12 +83,10 @@ def test_a_lost_reference_comes_from_the_starting_weights_again(tmp_path, unbrok
 
 def test_a_skip_after_a_resume_adds_only_the_batches_that_it_reaches(tmp_path, unbroken):
     output, before = unbroken
-    phases = [TrainingPhase(fromStep=4, skipSteps=2)]
-    job = make_tuning_job("dpo", steps=6, learning_rate=3e-3, phases=phases)
     shutil.copytree(output / "reference", tmp_path / "reference")
-    resumed = tune(tmp_path, job, make_layout(dp=2), before.checkpoints[3])
+    resumed = tune(tmp_path, SKIPPING, make_layout(dp=2), before.checkpoints[3])
     assert computed(resumed) == 2
-    assert_same_tuning(resumed.results, tune(tmp_path / "fresh", job, ONE_PROCESS).results)
+    assert_same_tuning(resumed.results, tune(tmp_path / "fresh", SKIPPING, ONE_PROCESS).results)
 
 
 def test_further_epochs_cost_nothing(tmp_path):
@@ -125,6 +128,27 @@ def with_a_store_that_fails_at_first(attempt, host, samples, device):
 def test_what_an_outage_kept_from_the_store_is_stored_later(tmp_path):
     first = tune(tmp_path, JOB, ONE_PROCESS, rank=with_a_store_that_fails_at_first, stop_at=1)
     assert computed(tune(tmp_path, JOB, ONE_PROCESS, first.last, stop_at=2)) == 0
+
+
+def with_a_scratch_folder(attempt, host, samples, device):
+    """The store is down for every resume."""
+
+    def down(*_):
+        raise storage.StoreUnavailableError("503")
+
+    if attempt.checkpoint:
+        ReferenceFiles.load, feed.PATIENCE_SECONDS = down, 0
+    scratch = Path(attempt.output, "node")
+    train_rank(attempt.model_copy(update={"scratch": scratch}), host, samples, device)
+
+
+def test_a_node_that_has_the_whole_reference_needs_no_store(tmp_path, unbroken):
+    first = tune(tmp_path, JOB, ONE_PROCESS, rank=with_a_scratch_folder, stop_at=3)
+    resumed = tune(tmp_path, JOB, make_layout(dp=2), first.last, rank=with_a_scratch_folder)
+    assert computed(resumed) == 0
+    assert_same_tuning(resumed.results, unbroken[1].results)
+    with pytest.raises(storage.StoreUnavailableError):
+        tune(tmp_path, SKIPPING, ONE_PROCESS, first.last, rank=with_a_scratch_folder)
 
 
 def with_a_garbled_broadcast(attempt, host, samples, device):

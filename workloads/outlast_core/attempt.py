@@ -53,6 +53,8 @@ class Attempt(Record):
     """Or the snapshot to start from. With neither, the initial weights."""
     usual_grad_norm: float | None = None
     """Of the steps before this attempt, to judge its first ones by."""
+    scratch: Path | None = None
+    """A folder of this node and this job that outlives the attempt."""
 
 
 class StepResult(Record):

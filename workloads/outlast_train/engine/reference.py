@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from functools import partial
 
 import numpy as np
@@ -11,6 +12,7 @@ import xxhash
 from numpy.typing import NDArray
 
 from outlast_core import storage
+from outlast_core.attempt import Attempt
 from outlast_core.data.files import CONCURRENT_READS
 from outlast_core.data.samples import SampleId, Samples
 
@@ -81,6 +83,29 @@ class ReferenceFiles:
         storage.write(storage.join(self._folder, f"{self._count:06d}{_suffix(content)}"), content)
         self._count += 1
         self._new_pairs, self._new_batches = [], []
+
+
+class NodeCopy:
+    """All that a job's steps need, with which an attempt can start while the store is down."""
+
+    def __init__(self, reference: Reference, attempt: Attempt) -> None:
+        # Other phases may need other pairs.
+        key = xxhash.xxh3_64_hexdigest(attempt.job.training.model_dump_json().encode())
+        self._reference = reference
+        self._path = attempt.scratch / f"reference-{key}" if attempt.scratch else None
+
+    def load(self) -> bool:
+        """Returns whether there is one."""
+        if not (self._path and self._path.exists()):
+            return False
+        self._reference.log_odds[:] = np.fromfile(self._path)
+        return True
+
+    def save(self) -> None:
+        if self._path and not self._path.exists():
+            # A full disk only leaves the next attempt to ask the store.
+            with suppress(storage.StoreUnavailableError):
+                storage.write(str(self._path), self._reference.log_odds.tobytes())
 
 
 def _suffix(content: bytes) -> str:

@@ -15,7 +15,7 @@ from outlast_core.attempt import Attempt, Host
 from outlast_core.data.samples import SampleId
 from outlast_core.storage import StoreUnavailableError
 from outlast_train.engine.feed import patiently
-from outlast_train.engine.reference import Reference, ReferenceFiles
+from outlast_train.engine.reference import NodeCopy, Reference, ReferenceFiles
 from outlast_train.engine.sample_reader import SampleReader
 from outlast_train.engine.start import load_weights
 from outlast_train.engine.totals import checked_sum, speaks_for_replica
@@ -45,6 +45,7 @@ class _Pass:
         self._attempt, self._reference, self._host = attempt, reference, host
         self._training, self._reader, self._stage = attempt.job.training, reader, reader.stage
         self._files = ReferenceFiles(reference, attempt.output) if dist.get_rank() == 0 else None
+        self._copy = NodeCopy(reference, attempt)
         self._unknown = 0
         self._has_weights = self._stop = False
 
@@ -65,12 +66,16 @@ class _Pass:
                     self._save()
                 saved = time.monotonic()
         patiently(self._save)
+        if not self._stop:
+            self._copy.save()
         return not self._stop
 
     def _load(self) -> int:
         """Returns the first step of whose batch some pairs may be unknown."""
         stage, step = self._stage, 1
-        if self._files:
+        if self._files and self._copy.load():
+            step = self._training.steps + 1
+        elif self._files:
             with excused(self._host.vitals):
                 covered = patiently(self._files.load)
             while step <= self._training.steps and self._training.batch_at(step) in covered:

@@ -54,7 +54,8 @@ class SampleReader:
         """This replica's part of `ids`, which has about as many tokens as any other's."""
         source = self.samples.validation if held_out else self.samples.training
         shares = spread(source.lengths(ids).tolist(), self.stage.layout.dp)
-        places = shares[self.stage.groups.place.replica]
+        # In turns: a replica that always had the shortest rows would be taken for a straggler.
+        places = shares[(self.stage.groups.place.replica + ids[0][1]) % len(shares)]
         own = [ids[place] for place in places]
         samples = source.read(own) if own else []
         digest = digest_of(zip(places, map(_contents, own, samples), strict=True))
