@@ -64,8 +64,8 @@ def _show(found: "Preview", encoder: "ChatEncoder", is_whole: bool) -> None:
 
     _say(f"\n{found.source.path}: {found.source.source.uri}", bold=True)
     _say(
-        f"{'All' if is_whole else 'The first'} {found.records:,} records give {found.samples:,} "
-        f"samples, with {found.targets:,} targets in {found.tokens:,} tokens"
+        f"Records: {'' if is_whole else 'the first '}{found.records:,}. Samples: "
+        f"{found.samples:,}, with {found.targets:,} targets in {found.tokens:,} tokens."
     )
     for line in described(found.tally):
         _say(line, fg="yellow")

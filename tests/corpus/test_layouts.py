@@ -5,6 +5,7 @@ import gzip
 import io
 import json
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -181,6 +182,12 @@ def test_a_reply_that_looks_like_json_stays_text():
     for name in FILES:
         (example,) = read(name, FILES[name]([{"prompt": "Q", "completion": text}]))
         assert example.conversations == [[user("Q"), reply(text)]]
+
+
+def test_messages_as_numpy_prints_them():
+    messages = [user("It's {a} {b}"), reply('"} {"'), user("Q"), reply("A\\")]
+    (example,) = read("a.csv", as_csv([{"messages": messages}], lambda v: str(np.array(v))))
+    assert example.conversations == [messages]
 
 
 def test_spaces_after_commas_are_not_text():

@@ -37,7 +37,7 @@ def test_a_chain_is_previewed_before_it_has_run_and_nothing_is_written(tmp_path)
     text = CliRunner().invoke(app, ["preview", path], catch_exceptions=False).output
     assert sorted(tmp_path.rglob("*")) == before
     assert "one \\x1b[2J<|end|>\n<|start|>assistant\n⟦two<|end|>⟧\n" in text
-    assert "All 2 records give 1 samples" in text
+    assert "Records: 2. Samples: 1," in text
     assert f"1 dropped as emptyReply (the reply is empty), first at {source}, line 2" in text
     assert text.endswith("<|start|>user\nQ<|end|>\n<|start|>assistant\n⟦no<|end|>⟧\n")
 
@@ -49,3 +49,11 @@ def test_a_chain_is_previewed_before_it_has_run_and_nothing_is_written(tmp_path)
 
     refused = CliRunner().invoke(app, ["preview", path, "--job=pretrainjob"])
     assert "nothing to preview" in str(refused.exception)
+
+
+def test_a_model_pretrained_from_scratch_hands_on_no_template(tmp_path):
+    model = {"preset": "tiny", "tokenizer": tokenizer_folder(tmp_path / "tokenizer", CHATML)}
+    put(tmp_path / "a.jsonl", lines(RECORDS))
+    jobs = [job("PretrainJob", model, "text"), job("SFTJob", after("PretrainJob"), "a.jsonl")]
+    path = str(put(tmp_path / "chain.yaml", "\n---\n".join(jobs)))
+    assert CliRunner().invoke(app, ["preview", path]).output.endswith("Assistant:⟦ two</s>⟧\n")

@@ -213,7 +213,7 @@ def test_pairs_that_teach_nothing_are_dropped(tmp_path):
         assert outcome(CHAT[:2], [user("one"), reply("two ")]) == "sameReplies"
         assert outcome(long, CHAT) == "differentPrompts"
         assert outcome([user("Q"), reply("")], long) == "emptyReply"
-        assert outcome(long, [user("Q"), reply("")]) is None
+        assert outcome(long, [user("Q"), reply("")]) == "emptyReply"
         pair = {"chosen": CHAT, "rejected": [*CHAT[:3], reply("five")]}
         sides = [marked(encoder, side) for side in encode(encoder, pair, layout=pair_of).sample]
         assert [side.split("«")[1:] for side in sides] == [["four<|end|>»"], ["five<|end|>»"]]
@@ -259,7 +259,7 @@ WRONG = {
     "chance": ("{{ [1, 2] | random }}", "No filter named 'random'"),
     "loop": (LOOP, "did not finish in 0.3 s"),
     "power": ("{{ 9 ** (9 ** 9) }}", "did not finish in 0.3 s"),
-    "memory": ("{{ messages[0].content * 10 ** 10 }}", "MemoryError"),
+    "memory": ("{{ messages[0].content * 5 * 10 ** 8 }}", "MemoryError"),
     "recursion": ("{% macro f() %}{{ f() }}{% endmacro %}{{ f() }}", "RecursionError"),
     "loop on a record": (
         f"{{% if messages[0].content == 'one' %}}{LOOP}{{% endif %}}{CHATML}",

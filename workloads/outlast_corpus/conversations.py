@@ -21,7 +21,13 @@ from outlast_core.data.prepared import Part, PreparedData, PreparedSource, Tally
 from outlast_core.planning.resolve import resolve_model
 from outlast_core.weights.pinning import Pinned
 from outlast_corpus.encoding import Encoded
-from outlast_corpus.job_tokenizer import check_room_for_tokenizer, job_tokenizer, write_tokenizer
+from outlast_corpus.job_tokenizer import (
+    Inherited,
+    check_room_for_tokenizer,
+    inherited_from,
+    job_tokenizer,
+    write_tokenizer,
+)
 from outlast_corpus.parts import Reader, split_into_parts
 from outlast_corpus.sources import Listed, Progress, list_sources
 from outlast_corpus.tokenise import tokenise
@@ -35,7 +41,7 @@ _LAYOUTS = {"sft": conversation_of, "dpo": pair_of}
 
 def prepare_conversations(spec: JobSpec, progress: Progress, origin: Pinned | None) -> PreparedData:
     sources, length = list_conversations(spec, progress), spec.data.sequence_length
-    with open_encoder(spec.model, origin) as encoder:
+    with open_encoder(spec.model, inherited_from(origin)) as encoder:
         tokenizer = encoder.tokenizer
         resolve_model(spec, tokenizer.info.size, origin)
         contents = tokenizer.files(encoder.settings.as_config())
@@ -85,8 +91,8 @@ def entries_of(source: Listed, spec: JobSpec) -> Generator[Entry, None, None]:
                 yield from read_entries(uri, file, _LAYOUTS[spec.objective])
 
 
-def open_encoder(model: ModelSpec, origin: Pinned | None) -> ChatEncoder:
-    return ChatEncoder(*job_tokenizer(model, origin), "spec.model.chatTemplate")
+def open_encoder(model: ModelSpec, inherited: Inherited | None) -> ChatEncoder:
+    return ChatEncoder(*job_tokenizer(model, inherited), "spec.model.chatTemplate")
 
 
 def chunks(entries: Iterator[Entry]) -> Iterator[list[Entry]]:

@@ -18,22 +18,35 @@ class Choice(NamedTuple):
     """Those that the weights declare."""
 
 
-def has_tokenizer(origin: Pinned) -> bool:
-    return "tokenizer.json" in storage.names(origin.tokenizer)
+class Inherited(NamedTuple):
+    """What the model that a job starts from brings."""
+
+    name: str
+    folder: str
+    stop_ids: tuple[int, ...]
+
+    @property
+    def has_tokenizer(self) -> bool:
+        return "tokenizer.json" in storage.names(self.folder)
 
 
-def job_tokenizer(model: ModelSpec, origin: Pinned | None) -> Choice:
+def inherited_from(origin: Pinned | None) -> Inherited | None:
+    return Inherited(origin.source.uri, origin.tokenizer, origin.stop_ids) if origin else None
+
+
+def job_tokenizer(model: ModelSpec, inherited: Inherited | None) -> Choice:
     """The spec's, else that of the weights, else `bytes`."""
     stop_ids: tuple[int, ...] = ()
-    if origin and not model.tokenizer:
-        if not has_tokenizer(origin):
+    if inherited and not model.tokenizer:
+        if not inherited.has_tokenizer:
             raise InputError(
-                f"spec.model.tokenizer: {origin.source.uri} has no tokenizer.json; name the one "
+                f"spec.model.tokenizer: {inherited.name} has no tokenizer.json; name the one "
                 "that the model was trained with"
             )
-        model, stop_ids = model.model_copy(update={"tokenizer": origin.tokenizer}), origin.stop_ids
+        model = model.model_copy(update={"tokenizer": inherited.folder})
+        stop_ids = inherited.stop_ids
     tokenizer = load_tokenizer(model)
-    folders = dict.fromkeys([*tokenizer_folder(model), *([origin.tokenizer] if origin else [])])
+    folders = dict.fromkeys([*tokenizer_folder(model), *([inherited.folder] if inherited else [])])
     settings = read_settings(tokenizer, list(folders), model.chat_template)
     return Choice(tokenizer, settings, stop_ids)
 

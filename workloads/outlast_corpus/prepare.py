@@ -17,8 +17,9 @@ from outlast_core.weights.pinning import Pinned
 from outlast_corpus.conversations import prepare_conversations
 from outlast_corpus.encoding import encode
 from outlast_corpus.job_tokenizer import (
+    Inherited,
     check_room_for_tokenizer,
-    has_tokenizer,
+    inherited_from,
     job_tokenizer,
     write_tokenizer,
 )
@@ -68,8 +69,9 @@ def prepare_data(spec: JobSpec, progress: Progress, origin: Pinned | None = None
     drafts = [_Draft(*listed) for listed in list_sources(spec, progress)]
     texts = [draft for draft in drafts if draft.listing.texts]
     given = [draft for draft in drafts if draft.listing.shards]
-    if origin and (texts or spec.model.tokenizer or has_tokenizer(origin)):
-        tokenizer, tokenizer_files = _inherited_tokenizer(spec.model, origin)
+    inherited = inherited_from(origin)
+    if inherited and (texts or spec.model.tokenizer or inherited.has_tokenizer):
+        tokenizer, tokenizer_files = _inherited_tokenizer(spec.model, inherited)
     else:
         tokenizer = _choose_tokenizer(spec.model, bool(texts), bool(given))
         tokenizer_files = tokenizer.files() if tokenizer else {}
@@ -99,14 +101,14 @@ def prepare_data(spec: JobSpec, progress: Progress, origin: Pinned | None = None
 
 
 def _inherited_tokenizer(
-    model: ModelSpec, origin: Pinned
+    model: ModelSpec, inherited: Inherited
 ) -> tuple[JobTokenizer | None, dict[str, bytes]]:
     """With its files, which keep the model's chat template."""
-    inherited = job_tokenizer(model, origin)
-    stop_ids = list(dict.fromkeys([*inherited.stop_ids, inherited.tokenizer.info.end_id]))
-    info = inherited.tokenizer.info.model_copy(update={"stop_ids": stop_ids})
-    tokenizer = replace(inherited.tokenizer, info=info)
-    return tokenizer, tokenizer.files(inherited.settings.as_config())
+    choice = job_tokenizer(model, inherited)
+    stop_ids = list(dict.fromkeys([*choice.stop_ids, choice.tokenizer.info.end_id]))
+    info = choice.tokenizer.info.model_copy(update={"stop_ids": stop_ids})
+    tokenizer = replace(choice.tokenizer, info=info)
+    return tokenizer, tokenizer.files(choice.settings.as_config())
 
 
 def _choose_tokenizer(model: ModelSpec, has_text: bool, has_shards: bool) -> JobTokenizer | None:

@@ -4,9 +4,9 @@ from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import dataclass, field
 from itertools import groupby, islice
+from tempfile import TemporaryDirectory
 
 from outlast_api.chains import Link
-from outlast_api.model_spec import ModelSpec
 from outlast_core.data.chat.encoder import ChatEncoder
 from outlast_core.data.prepared import Tally
 from outlast_core.data.samples import Conversation, Sample
@@ -18,6 +18,7 @@ from outlast_corpus.conversations import (
     open_encoder,
     tally_of,
 )
+from outlast_corpus.job_tokenizer import Inherited, inherited_from, job_tokenizer, write_tokenizer
 from outlast_corpus.sources import Listed, Progress
 
 
@@ -35,16 +36,16 @@ class Preview:
 
 def chain_encoder(link: Link) -> ChatEncoder:
     """Each job hands its tokenizer and template on, so the earlier ones need not have run."""
-    models = [job.spec.model for job in link.lineage]
-    handed_on: dict[str, str | None] = {}
-    for model in models:
-        if model.tokenizer:
-            handed_on |= {"tokenizer": model.tokenizer, "end_token": None}
-        handed_on |= model.model_dump(
-            include={"end_token", "chat_template"}, exclude_none=True, by_alias=False
-        )
-    merged: ModelSpec = models[-1].model_copy(update=handed_on)
-    return open_encoder(merged, pin_origin(link.lineage[0].spec))
+    *earlier, last = (job.spec for job in link.lineage)
+    inherited = inherited_from(pin_origin(link.lineage[0].spec))
+    with TemporaryDirectory() as scratch:
+        for spec in earlier:
+            tokenizer, settings, stop_ids = job_tokenizer(spec.model, inherited)
+            # A model that is pretrained from scratch has no chat template.
+            has_settings = inherited or spec.objective != "pretrain"
+            write_tokenizer(tokenizer.files(settings.as_config() if has_settings else {}), scratch)
+            inherited = Inherited(spec.output, f"{scratch}/tokenizer", stop_ids)
+        return open_encoder(last.model, inherited)
 
 
 def previews(

@@ -19,6 +19,7 @@ _HEADER_LINES = 20
 _LISTS = (*CONVERSATION_KEYS, *TOOL_KEYS, "history")
 _MESSAGES = re.compile(r"""\s*\[?\s*\{\s*(["'])(role|content|from|value|messages)\1\s*:""")
 _ROLE = re.compile(r"""["'](role|from)["']\s*:\s*["'](system|user|human|assistant|gpt)["']""")
+_STRING_OR_GAP = re.compile(r"""('(?:[^'\\]|\\.)*+'?|"(?:[^"\\]|\\.)*+"?)|\}\s+(?=\{)""")
 
 
 def csv_records(uri: str, file: IO[bytes], limit: int) -> Iterator[tuple[str, dict[str, Any]]]:
@@ -101,6 +102,7 @@ def _cell(place: str, name: str, cell: str) -> Any:
 
 
 def _python_literal(cell: str) -> Any:
-    """As pandas writes a list."""
+    """As pandas writes a list, or `datasets` does, with no commas between its objects."""
+    cell = _STRING_OR_GAP.sub(lambda found: found[1] or "},", cell)
     with warnings.catch_warnings(action="ignore"):
         return ast.literal_eval(cell.strip())

@@ -57,8 +57,7 @@ class Formatter:
         sides = example.conversations
         if len(sides) == 2:
             _check_pair(example)
-        # An empty reply would teach a false stop, unless it is the rejected one.
-        weighed = [_weighed(side, example.prompt_length, bool(n)) for n, side in enumerate(sides)]
+        weighed = [_weighed(side, example.prompt_length) for side in sides]
         try:
             return [self._pieces(messages, example.tools) for messages in weighed]
         except RefusalError as error:
@@ -127,15 +126,16 @@ def _check_pair(example: Example) -> None:
         raise DroppedError(outcomes.DIFFERENT_PROMPTS)
 
 
-def _weighed(messages: list[Message], prompt_length: int, may_be_empty: bool) -> list[Message]:
-    """Up to the last reply to train on. Those have a weight of 1."""
+def _weighed(messages: list[Message], prompt_length: int) -> list[Message]:
+    """Up to the last reply to train on. Those have a weight of 1. An empty one would teach a
+    false stop."""
     weighed, end, is_prompted, reason = [], 0, False, outcomes.NO_REPLY
     for index, entry in enumerate(messages):
         has_text = bool(entry["content"].strip() or entry.get("tool_calls"))
         if entry["role"] != "assistant":
             is_prompted = is_prompted or has_text
         elif index >= prompt_length and entry.get("weight", 1):
-            if is_prompted and (has_text or may_be_empty):
+            if is_prompted and has_text:
                 entry, end = {**entry, "weight": 1}, index + 1
             else:
                 reason = outcomes.EMPTY_REPLY if is_prompted else outcomes.NO_PROMPT

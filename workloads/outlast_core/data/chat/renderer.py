@@ -1,6 +1,7 @@
 """Has conversations rendered by `render_server` processes."""
 
 import json
+import os
 import signal
 import subprocess
 import sys
@@ -55,6 +56,7 @@ class _Process:
         module = f"{__package__}.render_server"
         self._child = subprocess.Popen(
             [sys.executable, "-P", "-m", module, str(TEMPLATE_SECONDS)],
+            env={**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)},
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             # A signal to the job is not for it. It ends when its input does.
