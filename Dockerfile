@@ -1,9 +1,9 @@
 # docker build --target operator -t REGISTRY/outlast-operator:0.1.0 .
 # docker build --target train -t REGISTRY/outlast-train:0.1.0 .
 
-# Any Linux image with Python 3.11 or later and its venv module. For GPUs it needs Python's
+# Any Linux image with Python 3.14 and its venv module. For GPUs it needs Python's
 # headers too, and gcc or apt.
-ARG BASE=python:3.11-slim-bookworm
+ARG BASE=python:3.14-slim-trixie
 
 FROM ${BASE} AS environment
 RUN python3 -m venv /opt/outlast

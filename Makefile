@@ -1,6 +1,7 @@
 VENV := .venv
 BIN := $(VENV)/bin
-PYTHON ?= python3
+PYTHON ?= python$(shell cat .python-version)
+INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python --compile-bytecode
 
 .PHONY: demo test test-cluster test-long lint generate benchmark
 
@@ -31,13 +32,13 @@ benchmark: $(VENV)/installed-dev
 	$(BIN)/python benchmarks/throughput.py
 	$(BIN)/python benchmarks/snapshots.py
 
-$(VENV)/installed: pyproject.toml
-	$(PYTHON) -m venv $(VENV)
+$(VENV)/installed: pyproject.toml .python-version
+	$(PYTHON) -m venv --clear $(VENV)
 	scripts/install-torch.sh $(VENV)
-	$(BIN)/pip install --quiet --editable '.[train]'
+	$(INSTALL) --editable '.[train]'
 	touch $@
 
 $(VENV)/installed-dev: $(VENV)/installed
-	$(BIN)/pip install --quiet --editable '.[dev]'
+	$(INSTALL) --editable '.[dev]'
 	scripts/install-minio.sh $(VENV)
 	touch $@

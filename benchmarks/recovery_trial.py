@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
 from statistics import median
-from typing import Any, Protocol, TypeVar
+from typing import Any, Protocol
 
 import psutil
 
@@ -28,7 +28,6 @@ _PATIENCE_SECONDS = 900
 _WARM_UP_STEPS = 3
 _STEPS_AFTER = 4
 
-T = TypeVar("T")
 Step = dict[str, Any]
 """Has at least `step`, `nodes`, and the Unix `time` of its end."""
 Figures = dict[str, Any]
@@ -60,7 +59,7 @@ class Run(Protocol):
         """Where the time since the fault went."""
 
 
-def wait_for(condition: Callable[[], T | None], what: str, period: float = 0.5) -> T:
+def wait_for[T](condition: Callable[[], T | None], what: str, period: float = 0.5) -> T:
     deadline = time.monotonic() + _PATIENCE_SECONDS
     while not (result := condition()):
         if time.monotonic() > deadline:

@@ -103,7 +103,7 @@ class Timed:
         """For each save, the seconds to start it and to wait for its copy."""
         self._copying = False
 
-    def __call__(self, *arguments: Any) -> "Timed":
+    def __call__(self, *arguments: Any) -> Timed:
         self._saver = self._make(*arguments)
         return self
 

@@ -225,7 +225,7 @@ def compare(job: ResolvedJob, options: Any, processes: ProcessPoolExecutor) -> s
 
     sides = outlast, partial(trainer, compiled=options.compile_peer)
     best = list(map(best_size, sides))
-    turns = [list(map(measure, sides, best)) for _ in range(options.repeats)]
+    turns = [list(map(measure, sides, best, strict=True)) for _ in range(options.repeats)]
     ours, theirs = (sorted(runs)[len(runs) // 2] for runs in zip(*turns, strict=True))
     ratios = [first.tokens_per_second / second.tokens_per_second for first, second in turns]
     cells = ["{:,.0f} ({}){}".format(*figures) for figures in (ours, theirs)]

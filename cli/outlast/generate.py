@@ -96,7 +96,7 @@ def _check_text(text: str) -> None:
         raise InputError(f"{text!a:.80} is not UTF-8") from None
 
 
-def _read_prompts(uri: str, system: str | None) -> list["Prompt"]:
+def _read_prompts(uri: str, system: str | None) -> list[Prompt]:
     from outlast_core.data.chat.examples import read_prompts
     from outlast_core.data.chat.messages import message
     from outlast_core.data.files import first_reading
@@ -110,7 +110,7 @@ def _read_prompts(uri: str, system: str | None) -> list["Prompt"]:
     return prompts
 
 
-def _answer_all(speaker: "Chat", prompts: list["Prompt"], count: int) -> None:
+def _answer_all(speaker: Chat, prompts: list[Prompt], count: int) -> None:
     cut = 0
     for prompt, replies in zip(prompts, speaker.replies(prompts, count), strict=True):
         tools = {"tools": prompt.tools} if prompt.tools else {}
@@ -122,11 +122,11 @@ def _answer_all(speaker: "Chat", prompts: list["Prompt"], count: int) -> None:
         print(f"{cut:,} of {total:,} replies were cut at a limit on length", file=sys.stderr)
 
 
-def _converse(speaker: "Chat", turns: Iterable[str], system: str | None) -> None:
+def _converse(speaker: Chat, turns: Iterable[str], system: str | None) -> None:
     from outlast_core.data.chat.examples import Prompt
     from outlast_core.data.chat.messages import message
 
-    if turns is sys.stdin and sys.stdin.isatty():
+    if sys.stdin.isatty() and turns is sys.stdin:
         print("Type a message and press Enter. Ctrl-D ends the chat.", file=sys.stderr)
     messages = [] if system is None else [message("system", system)]
     for turn in filter(str.strip, turns):

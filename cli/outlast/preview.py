@@ -58,7 +58,7 @@ def preview(
                     _show(found, encoder, is_whole=found.records != records)
 
 
-def _show(found: "Preview", encoder: "ChatEncoder", is_whole: bool) -> None:
+def _show(found: Preview, encoder: ChatEncoder, is_whole: bool) -> None:
     from outlast_corpus.conversations import described
     from outlast_corpus.preview import runs
 
@@ -83,7 +83,7 @@ def _show(found: "Preview", encoder: "ChatEncoder", is_whole: bool) -> None:
             typer.echo()
 
 
-def _as_json(found: "Preview", encoder: "ChatEncoder") -> dict[str, Any]:
+def _as_json(found: Preview, encoder: ChatEncoder) -> dict[str, Any]:
     from outlast_corpus.preview import runs
 
     shown = [

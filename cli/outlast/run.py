@@ -75,7 +75,7 @@ def _conclude(job: Job, report: Report) -> None:
         raise OutlastError(report.message)
 
 
-def _follow(link: Link, metrics_port: int | None, stop: "_StopSignal") -> Report:
+def _follow(link: Link, metrics_port: int | None, stop: _StopSignal) -> Report:
     from outlast.display import Display
     from outlast_runtime.local_cluster import LocalCluster
 

@@ -15,7 +15,7 @@ class Link:
     """A job of a file, with the job that it starts from if that is in the file too."""
 
     job: Job
-    parent: "Link | None" = None
+    parent: Link | None = None
 
     @property
     def parent_output(self) -> str | None:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, Self
 
 from outlast_api.job import GROUP, VERSION
+from outlast_api.model_spec import Kind
 
 Json = dict[str, Any]
 Role = Literal["head", "worker"]
@@ -28,7 +29,7 @@ def selector(labels: dict[str, str]) -> str:
 
 @dataclass(frozen=True)
 class Identity:
-    kind: str
+    kind: Kind
     namespace: str
     name: str
     uid: str

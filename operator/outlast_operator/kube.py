@@ -88,7 +88,7 @@ class Kube:
         name = f"{meta['name']}/status"
         try:
             return await self._request("put", job["kind"], meta["namespace"], name, body=body)
-        except (ConflictError, NotFoundError):
+        except ConflictError, NotFoundError:
             return None
 
     async def create(self, body: Json) -> None:

@@ -93,7 +93,7 @@ def test_the_server_and_the_models_agree_on_random_layouts(dry_run):
 def _accepts(judge, resource):
     try:
         judge(resource)
-    except (InputError, CommandError):
+    except InputError, CommandError:
         return False
     return True
 

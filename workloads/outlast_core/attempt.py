@@ -18,7 +18,7 @@ class NumericsError(OutlastError):
         super().__init__(message)
         self.step = step
 
-    def __reduce__(self) -> tuple[type["NumericsError"], tuple[str, int]]:
+    def __reduce__(self) -> tuple[type[NumericsError], tuple[str, int]]:
         return type(self), (str(self), self.step)
 
 

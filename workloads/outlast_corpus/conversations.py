@@ -84,7 +84,7 @@ def list_conversations(spec: JobSpec, progress: Progress) -> list[Listed]:
     return sources
 
 
-def entries_of(source: Listed, spec: JobSpec) -> Generator[Entry, None, None]:
+def entries_of(source: Listed, spec: JobSpec) -> Generator[Entry]:
     with files.first_reading(f"{source.path}.uri"):
         for uri in source.listing.texts:
             with files.reading(uri) as file:

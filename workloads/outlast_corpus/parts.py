@@ -9,7 +9,7 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import partial
 from itertools import chain, islice
-from typing import IO, Any, TypeVar
+from typing import IO, Any
 
 import numpy as np
 
@@ -30,8 +30,6 @@ SHARD_TOKENS = 2**28
 _SHARD_DOCUMENTS = 2**22
 # Raise it when the same files would give other chunks or tokens.
 _REVISION = 1
-
-_Item = TypeVar("_Item")
 
 
 @dataclass(frozen=True)
@@ -69,7 +67,7 @@ class PartJob:
     def record(self) -> str:
         return f"{self.name}.json"
 
-    def until_cancelled(self, items: Iterator[_Item]) -> Iterator[_Item]:
+    def until_cancelled[Item](self, items: Iterator[Item]) -> Iterator[Item]:
         for item in items:
             if self.cancelled:
                 raise CancelledError
@@ -131,7 +129,7 @@ def _work_so_far(record: str, output: str) -> Part:
         part = Part.model_validate_json(storage.read(record))
         for shard in part.shards:
             check_shard(output, shard)
-    except (FileNotFoundError, ValueError, InputError):
+    except FileNotFoundError, ValueError, InputError:
         return Part()
     return part
 

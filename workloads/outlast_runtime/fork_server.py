@@ -100,7 +100,7 @@ def serve(settings: WorkerSettings, agent: Connection) -> None:
             try:
                 data = child.pipe.recv_bytes()
                 child.note_alive()
-            except (EOFError, OSError):
+            except EOFError, OSError:
                 data, child = encode(child.bury()), None
             agent.send_bytes(data)
         else:

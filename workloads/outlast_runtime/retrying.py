@@ -2,17 +2,14 @@
 
 import asyncio
 from collections.abc import Callable
-from typing import TypeVar
 
 from outlast_core.storage import StoreUnavailableError
-
-T = TypeVar("T")
 
 _FIRST_PAUSE_SECONDS = 0.5
 _LONGEST_PAUSE_SECONDS = 15.0
 
 
-async def until_stored(call: Callable[[], T], on_delay: Callable[[Exception], None]) -> T:
+async def until_stored[T](call: Callable[[], T], on_delay: Callable[[Exception], None]) -> T:
     """Runs `call` in a thread, again and again for as long as the store is unavailable."""
     pause = _FIRST_PAUSE_SECONDS
     while True:

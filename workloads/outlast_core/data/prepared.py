@@ -55,7 +55,7 @@ class Tally(Record):
     firsts: dict[str, str] = {}
     """Where the first is."""
 
-    def __add__(self, later: "Tally") -> "Tally":
+    def __add__(self, later: Tally) -> Tally:
         return Tally(counts=_total([self.counts, later.counts]), firsts=later.firsts | self.firsts)
 
 

@@ -29,8 +29,8 @@ _KNOWN_END_TOKENS = (
 
 @dataclass(frozen=True)
 class JobTokenizer:
-    backend: "Tokenizer"
-    text_encoder: "Tokenizer"
+    backend: Tokenizer
+    text_encoder: Tokenizer
     """The same, except that a special token spelt out in a text stays text."""
     is_bytes: bool
     begin_ids: list[int]
@@ -71,7 +71,7 @@ def tokenizer_folder(model: ModelSpec) -> list[str]:
     return [uri.rpartition("/")[0] or "."] if uri else []
 
 
-def encoded(encode_batch: Callable[..., list["Encoding"]], texts: list[str]) -> list["Encoding"]:
+def encoded(encode_batch: Callable[..., list[Encoding]], texts: list[str]) -> list[Encoding]:
     """With no token added. `encode_batch` is a tokenizer's method."""
     try:
         return encode_batch(texts, add_special_tokens=False)
@@ -102,7 +102,7 @@ def load_tokenizer(model: ModelSpec) -> JobTokenizer:
     return JobTokenizer(backend, _text_encoder(backend, special), uri is None, begin_ids, info)
 
 
-def _text_encoder(backend: "Tokenizer", special: set[int]) -> "Tokenizer":
+def _text_encoder(backend: Tokenizer, special: set[int]) -> Tokenizer:
     rules = json.loads(backend.to_str())
     if rules["model"]["type"] == "Unigram":
         # This model also finds special tokens among its own pieces, so give them other spellings.
@@ -115,7 +115,7 @@ def _text_encoder(backend: "Tokenizer", special: set[int]) -> "Tokenizer":
     return encoder
 
 
-def _size(backend: "Tokenizer") -> int:
+def _size(backend: Tokenizer) -> int:
     return int(max(backend.get_vocab(with_added_tokens=True).values(), default=-1)) + 1
 
 
@@ -129,7 +129,7 @@ def _file_uri(model: ModelSpec) -> str | None:
     return uri if is_file else storage.join(uri, "tokenizer.json")
 
 
-def _read(uri: str) -> "Tokenizer":
+def _read(uri: str) -> Tokenizer:
     from tokenizers import Tokenizer
 
     fix = "name a tokenizer.json, a folder that holds one, or `bytes`"
@@ -161,7 +161,7 @@ def _configured_end_token(tokenizer_uri: str) -> str | None:
     return token if isinstance(token, str) else None
 
 
-def _known_end_token(backend: "Tokenizer") -> str:
+def _known_end_token(backend: Tokenizer) -> str:
     present = [name for name in _KNOWN_END_TOKENS if backend.token_to_id(name) is not None]
     if len(present) != 1:
         found = f"it has {' and '.join(present)}" if present else "it has none of the usual names"
@@ -172,7 +172,7 @@ def _known_end_token(backend: "Tokenizer") -> str:
     return present[0]
 
 
-def _byte_tokenizer() -> "Tokenizer":
+def _byte_tokenizer() -> Tokenizer:
     """Each byte's id is its value."""
     from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 

@@ -1,13 +1,10 @@
 """A data file's bytes and text, whatever it is compressed with."""
 
-import bz2
-import gzip
 import io
-import lzma
 import re
-import zlib
 from collections.abc import Iterator
-from typing import IO, Any, TypeVar, cast
+from compression import bz2, gzip, lzma, zlib, zstd
+from typing import IO, Any, cast
 
 import pyarrow as pa
 
@@ -19,10 +16,8 @@ NOT_UTF8 = "is not UTF-8 text; save it as UTF-8, or if it is compressed, give it
 NOT_TEXT = re.compile("[\0\udc80-\udcff]")
 _DAMAGE = (OSError, gzip.BadGzipFile)
 
-_Item = TypeVar("_Item")
 
-
-def naming_damage(uri: str, items: Iterator[_Item]) -> Iterator[_Item]:
+def naming_damage[Item](uri: str, items: Iterator[Item]) -> Iterator[Item]:
     try:
         yield from items
     except (
@@ -30,6 +25,7 @@ def naming_damage(uri: str, items: Iterator[_Item]) -> Iterator[_Item]:
         OSError,
         zlib.error,
         lzma.LZMAError,
+        zstd.ZstdError,
         pa.ArrowException,
         UnicodeError,
     ) as error:
@@ -48,11 +44,8 @@ def unpacked(uri: str, file: IO[bytes]) -> IO[bytes]:
     if not file.read(1):
         raise EOFError("it has no bytes")
     file.seek(0)
-    if compression == "zstd":
-        # Unlike the zstandard package, Arrow reports a stream that ends early.
-        return io.BufferedReader(pa.CompressedInputStream(file, "zstd"))
-    opener: Any = {"gzip": gzip.open, "bz2": bz2.open, "xz": lzma.open}[compression]
-    return cast(IO[bytes], opener(file))
+    codec: Any = {"gzip": gzip, "bz2": bz2, "xz": lzma, "zstd": zstd}[compression]
+    return cast(IO[bytes], codec.open(file))
 
 
 def decoded(uri: str, file: IO[bytes]) -> io.TextIOWrapper:

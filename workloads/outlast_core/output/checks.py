@@ -47,7 +47,7 @@ def _as_at_first(spec: JobSpec, creation: Creation) -> JobSpec:
 def parent_at(output: str) -> Parent | None:
     """None if the output holds no job."""
     creation = RunLog(output).creation
-    return creation and Parent(output=output.rstrip("/"), fingerprint=creation.fingerprint)
+    return Parent(output=output.rstrip("/"), fingerprint=creation.fingerprint) if creation else None
 
 
 def check_same_parent(log: RunLog, parent_output: str) -> None:

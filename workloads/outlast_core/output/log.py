@@ -34,7 +34,7 @@ class CheckpointId(NamedTuple):
         return f"step-{self.step:09d}-epoch-{self.epoch}-attempt-{self.attempt}"
 
     @classmethod
-    def parse(cls, name: str) -> "CheckpointId | None":
+    def parse(cls, name: str) -> CheckpointId | None:
         match = re.fullmatch(r"step-(\d+)-epoch-(\d+)-attempt-(\d+)", name)
         return cls(int(match[2]), int(match[3]), int(match[1])) if match else None
 

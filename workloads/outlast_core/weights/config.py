@@ -68,7 +68,7 @@ class _Settings:
             raise self._wrong(name, value, "a positive number")
         return float(value)
 
-    def section(self, name: str) -> "_Settings":
+    def section(self, name: str) -> _Settings:
         if not isinstance(value := self.take(name, {}), dict):
             raise self._wrong(name, value, "an object")
         return _Settings(value, f"{name}.")

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 from threading import Event
-from typing import Any, TypeVar
+from typing import Any
 
 from outlast_core.attempt import Vitals
 from outlast_core.planning.resolved import ResolvedJob
@@ -22,10 +22,8 @@ _PAUSE_SECONDS = 0.5
 _TOKEN_BYTES = 36
 _ROW_OVERHEAD_BYTES = 2**12
 
-_Result = TypeVar("_Result")
 
-
-def patiently(request: Callable[[], _Result], closed: Event | None = None) -> _Result:
+def patiently[Result](request: Callable[[], Result], closed: Event | None = None) -> Result:
     """Tries again while the store is down."""
     deadline, closed = time.monotonic() + PATIENCE_SECONDS, closed or Event()
     while True:

@@ -65,7 +65,7 @@ class Guard:
     def _suspects(self, first: Totals, second: Totals) -> tuple[int, ...]:
         """The ranks whose own work changed, or else those whose reduced gradients did."""
         layout = self._stage.layout
-        loss, reduced, *books = map(_differ, first.own.tolist(), second.own.tolist())
+        loss, reduced, *books = map(_differ, first.own.tolist(), second.own.tolist(), strict=True)
         unreduced = books[Books._fields.index("scale")] if layout.dp > 1 else reduced
         marks = first.own.new_zeros(layout.world_size, 2)
         marks[dist.get_rank()] = marks.new_tensor([loss or unreduced, reduced])

@@ -58,7 +58,7 @@ class SampleReader:
         places = shares[(self.stage.groups.place.replica + ids[0][1]) % len(shares)]
         own = [ids[place] for place in places]
         samples = source.read(own) if own else []
-        digest = digest_of(zip(places, map(_contents, own, samples), strict=True))
+        digest = digest_of(zip(places, map(_contents, own, samples, strict=True), strict=True))
         targets = sum(int(each.is_target.sum()) for sample in samples for each in sample)
         documents = [documents_of(sample) for sample in samples]
         return partial(self._share, documents, log_odds, places, targets, digest)

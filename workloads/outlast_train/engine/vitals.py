@@ -53,7 +53,7 @@ class _HostEvent:
     def query(self) -> bool:
         return True
 
-    def elapsed_time(self, end: "_HostEvent") -> float:
+    def elapsed_time(self, end: _HostEvent) -> float:
         return (end._seconds - self._seconds) * 1000
 
 

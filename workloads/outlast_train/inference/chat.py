@@ -14,10 +14,10 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Chat:
-    encoder: "ChatEncoder"
+    encoder: ChatEncoder
     generator: Generator
 
-    def replies(self, prompts: Sequence["Prompt"], count: int) -> Iterator[list[dict[str, Any]]]:
+    def replies(self, prompts: Sequence[Prompt], count: int) -> Iterator[list[dict[str, Any]]]:
         """Each with `content` and `stopped`. Every prompt is checked before any is answered."""
         encoded = []
         for number, prompt in enumerate(prompts, 1):
@@ -28,7 +28,7 @@ class Chat:
         for tokens, replies in zip(encoded, self.generator.replies(encoded, count), strict=True):
             yield [{"content": self._text(tokens, r), "stopped": r.stopped} for r in replies]
 
-    def _tokens(self, prompt: "Prompt") -> list[int]:
+    def _tokens(self, prompt: Prompt) -> list[int]:
         tokens = self.encoder.prompt_tokens(prompt.messages, prompt.tools)
         if not tokens:
             raise InputError("the chat template makes no tokens of it")

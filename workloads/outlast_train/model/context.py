@@ -79,7 +79,7 @@ def _attend_in_each_document(
 ) -> Tensor:
     keys, values = (heads[None].split(documents.keys.sizes, 1) for heads in (key, value))
     queries = query[None].split(documents.queries.sizes, 1)
-    return torch.cat(list(map(_attend_in_rows, queries, keys, values)), 1)
+    return torch.cat(list(map(_attend_in_rows, queries, keys, values, strict=True)), 1)
 
 
 def _attend_in_rows(query: Tensor, key: Tensor, value: Tensor) -> Tensor:

@@ -3,6 +3,7 @@
 import os
 from dataclasses import dataclass
 from datetime import timedelta
+from typing import cast
 
 import torch
 import torch.distributed as dist
@@ -53,8 +54,8 @@ def form_groups(layout: Layout, device: torch.device) -> Groups:
         if size == layout.world_size:
             return dist.group.WORLD
         members = ranks.movedim(dim, -1).reshape(-1, size).tolist()
-        group: dist.ProcessGroup = dist.new_subgroups_by_enumeration(members, COLLECTIVE_TIMEOUT)[0]
-        return group
+        group, _all = dist.new_subgroups_by_enumeration(members, COLLECTIVE_TIMEOUT)
+        return cast(dist.ProcessGroup, group)
 
     groups = Groups(Place.of(dist.get_rank(), layout), along(0), along(1), along(2))
     if groups.stages is not None:

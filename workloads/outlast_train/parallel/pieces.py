@@ -16,7 +16,7 @@ class Place:
     """Its index among its tensor parallel peers."""
 
     @classmethod
-    def of(cls, rank: int, layout: Layout) -> "Place":
+    def of(cls, rank: int, layout: Layout) -> Place:
         return cls(rank // (layout.tp * layout.dp), rank // layout.tp % layout.dp, rank % layout.tp)
 
     def rank(self, layout: Layout) -> int:

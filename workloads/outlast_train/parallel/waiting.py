@@ -6,16 +6,15 @@ import threading
 import traceback
 from collections.abc import Callable
 from types import CodeType
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch.distributed import distributed_c10d
 
-_Function = TypeVar("_Function", bound=Callable[..., Any])
 _WAITING: set[CodeType] = set()
 
 
-def waiting(function: _Function) -> _Function:
+def waiting[Function: Callable[..., Any]](function: Function) -> Function:
     """Marks a function that waits for other ranks outside torch's own Python functions."""
     _WAITING.add(function.__code__)
     return function

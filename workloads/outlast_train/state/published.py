@@ -70,7 +70,7 @@ def _in_safetensors(uri: str, header_end: int, size: int) -> dict[str, Located]:
                 raise cut_short(uri)
             strides = tuple(math.prod(shape[dim + 1 :]) for dim in range(len(shape)))
             tensors[name] = Located(uri, start, dtype, shape, strides)
-    except (ValueError, TypeError, KeyError, AttributeError, OverflowError, RecursionError):
+    except ValueError, TypeError, KeyError, AttributeError, OverflowError, RecursionError:
         raise cut_short(uri) from None
     return tensors
 
@@ -84,7 +84,7 @@ def _in_torch_file(uri: str) -> dict[str, Located]:
         raise InputError(
             f"{uri} holds more than tensors, and loading it could run code; save it as safetensors"
         ) from None
-    except (RuntimeError, EOFError):
+    except RuntimeError, EOFError:
         raise cut_short(uri) from None
     if not isinstance(state, dict) or not all(isinstance(each, Tensor) for each in state.values()):
         raise InputError(f"{uri} is not a model's state_dict")

@@ -97,7 +97,7 @@ def _cell(place: str, name: str, cell: str) -> Any:
             return json.loads(cell)
         except ValueError:
             return _python_literal(cell)
-    except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+    except ValueError, SyntaxError, TypeError, RecursionError, MemoryError:
         raise InputError(f"{place}: {name} is not JSON: {cell!r:.60}; write it as JSON") from None
 
 

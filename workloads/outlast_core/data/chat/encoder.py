@@ -124,7 +124,7 @@ class ChatEncoder:
         self._real_ids = np.arange(max(self.tokenizer.info.size, max(real) + 1), dtype=np.int64)
         self._real_ids[list(real)] = list(real.values())
 
-    def _marked(self, encoding: "Encoding", pieces: Pieces) -> Conversation:
+    def _marked(self, encoding: Encoding, pieces: Pieces) -> Conversation:
         """A token that holds any of a reply's characters is a target."""
         ids = encoding.ids
 
@@ -145,7 +145,7 @@ class ChatEncoder:
         return Conversation(self._real_ids[ids], is_target)
 
 
-def _id(tokenizer: "Tokenizer", token: str) -> int:
+def _id(tokenizer: Tokenizer, token: str) -> int:
     found = tokenizer.token_to_id(token)
     assert found is not None
     return found

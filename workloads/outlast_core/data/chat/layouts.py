@@ -193,7 +193,7 @@ def _history(fields: Fields) -> list[Message]:
         if not isinstance(turn, list) or len(turn) != 2:
             raise InputError(f"history[{index}] is {turn!r:.60}, not [prompt, reply]")
         texts = (text_of(text, f"history[{index}]") for text in turn)
-        messages += map(message, ("user", "assistant"), texts)
+        messages += map(message, ("user", "assistant"), texts, strict=True)
     return messages
 
 
@@ -203,7 +203,7 @@ def _whole_conversations(
     """Both sides of a pair, if each holds its own prompt."""
     values = [fields[key] for key in keys]
     if all(map(_holds_messages, values)):
-        sides = list(map(messages_of, values, keys))
+        sides = list(map(messages_of, values, keys, strict=True))
         if not prompt_key:
             return sides
         if not all(side and side[0]["role"] != "assistant" for side in sides):
@@ -215,7 +215,7 @@ def _whole_conversations(
         return list(map(transcript_messages, values))
     if prompt_key:
         return None
-    texts = list(map(text_of, values, keys))
+    texts = list(map(text_of, values, keys, strict=True))
     if any(key in fields for key in PROMPT_KEYS):
         return [[message("user", ""), message("assistant", text)] for text in texts]
     shared = common_start(*texts)

@@ -62,7 +62,7 @@ def _template(folder: str, config: dict[str, Any]) -> str | None:
     try:
         named = given if isinstance(given, dict) else {t["name"]: t["template"] for t in given}
         return _either(named["default"] + "", named.get("tool_use"))
-    except (KeyError, TypeError, AttributeError):
+    except KeyError, TypeError, AttributeError:
         raise InputError(
             f"{folder} has no default chat template; repair it, or set spec.model.chatTemplate"
         ) from None

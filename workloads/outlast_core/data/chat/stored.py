@@ -9,7 +9,6 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import lru_cache
 from itertools import accumulate, pairwise
-from typing import TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -26,8 +25,6 @@ STORED_TYPE = np.dtype("<i4")
 # A process keeps the places of 16 million samples, and reads those of further ones again.
 _BLOCK_SAMPLES = 2**12
 _KEPT_BLOCKS = 2**12
-
-_Result = TypeVar("_Result")
 
 
 def stored_form(conversation: Conversation) -> NDArray[np.int32]:
@@ -68,8 +65,10 @@ class _StoredSet:
     def read(self, ids: Sequence[SampleId]) -> list[Sample]:
         return self._each(self._sample, ids)
 
-    def _each(self, work: Callable[[int, int], _Result], ids: Sequence[SampleId]) -> list[_Result]:
-        def blamed(sample: SampleId) -> _Result:
+    def _each[Result](
+        self, work: Callable[[int, int], Result], ids: Sequence[SampleId]
+    ) -> list[Result]:
+        def blamed(sample: SampleId) -> Result:
             with blaming(f"{self._sources[sample[0]].field}.uri"):
                 return work(*sample)
 

@@ -34,7 +34,7 @@ class Ranks:
         coordinator: Coordinator,
         running: Running,
         useful: float,
-        on_step_end: Callable[["Ranks"], None],
+        on_step_end: Callable[[Ranks], None],
     ) -> None:
         self.running, launch = running, running.launch
         self.progress = Progress(launch.start.step if launch.start else 0, clock.now, useful)

@@ -27,7 +27,7 @@ class Trace:
     seconds: float
 
     @classmethod
-    def of(cls, events: Iterable[Event], seconds: float) -> "Trace":
+    def of(cls, events: Iterable[Event], seconds: float) -> Trace:
         within = (event for event in events if event.time < seconds)
         return cls(tuple(sorted(within, key=lambda event: event.time)), seconds)
 
@@ -46,7 +46,7 @@ class Trace:
             changes[time] = changes.get(time, 0) + (kind == "up") - (kind == "down")
         return list(zip(changes, accumulate(changes.values()), strict=True))
 
-    def with_notice(self, seconds: float) -> "Trace":
+    def with_notice(self, seconds: float) -> Trace:
         up_at: dict[str, float] = {}
         events = []
         for event in self.events:
