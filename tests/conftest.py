@@ -3,6 +3,7 @@ import shutil
 import socket
 import subprocess
 import sys
+import tempfile
 import urllib.request
 import uuid
 from pathlib import Path
@@ -32,6 +33,13 @@ def shared():
     if not SHARED.is_dir():
         unavailable("needs the test data in ../shared")
     return SHARED
+
+
+@pytest.fixture
+def shm_path():
+    """A folder for a GPU's snapshots: CUDA pins no file that lies on a disk."""
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as folder:
+        yield Path(folder)
 
 
 @pytest.fixture(scope="session")

@@ -1,7 +1,9 @@
 """The CUDA path against the CPU's."""
 
+import tempfile
 import threading
 import time
+from pathlib import Path
 
 import pytest
 import torch
@@ -11,6 +13,7 @@ from torch.nn import functional
 from outlast_train.engine.self_test import check_arithmetic
 from outlast_train.model import kernels
 from outlast_train.parallel.waiting import waits_for_peers
+from outlast_train.state.shared_file import SharedFile
 from tests.train.jobs import (
     MODEL,
     ONE_PROCESS,
@@ -48,20 +51,28 @@ def run_on_gpus(folder, job, layout, start=None, **wishes):
 )
 @pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 1e-4), ("bf16", 3e-2)])
 @pytest.mark.parametrize("masked", [False, True], ids=["plain", "masked"])
-def test_gpus_give_the_result_of_the_cpu(tmp_path, layout, precision, tolerance, masked):
+def test_gpus_give_the_result_of_the_cpu(shm_path, layout, precision, tolerance, masked):
     job = make_job(WIDE, masked, steps=8, length=64, learning_rate=3e-4)
-    theirs = run(tmp_path, job, ONE_PROCESS).results
+    theirs = run(shm_path, job, ONE_PROCESS).results
     job = make_job(WIDE, masked, steps=8, length=64, learning_rate=3e-4, precision=precision)
-    assert_same_result(run_on_gpus(tmp_path, job, layout).results, theirs, tolerance)
+    assert_same_result(run_on_gpus(shm_path, job, layout).results, theirs, tolerance)
 
 
-def test_a_pinned_snapshot_holds_its_own_step_and_loads_on_either_device(tmp_path):
+def test_a_pinned_snapshot_holds_its_own_step_and_loads_on_either_device(shm_path):
     job = make_job(WIDE, steps=8, learning_rate=3e-4)
-    first = run_on_gpus(tmp_path, job, ONE_PROCESS, save_at=(2, 3, 4))
+    first = run_on_gpus(shm_path, job, ONE_PROCESS, save_at=(2, 3, 4))
     checkpoint = first.checkpoints[3]
-    assert_same_result(run(tmp_path, job, ONE_PROCESS, checkpoint).results, first.results)
-    again = run_on_gpus(tmp_path, with_steps(job, 0), ONE_PROCESS, checkpoint)
+    assert_same_result(run(shm_path, job, ONE_PROCESS, checkpoint).results, first.results)
+    again = run_on_gpus(shm_path, with_steps(job, 0), ONE_PROCESS, checkpoint)
     assert_equal_states(again.last, checkpoint)
+
+
+def test_a_file_that_cuda_cannot_pin_is_named():
+    with (
+        tempfile.TemporaryDirectory(dir=Path(__file__).parent) as on_disk,
+        pytest.raises(RuntimeError, match=r"cannot pin .*snapshot .* folder in memory"),
+    ):
+        on_ranks(1, SharedFile, Path(on_disk, "snapshot"), 2**21, True, backend="nccl")
 
 
 def on_gpu(function, *constants):

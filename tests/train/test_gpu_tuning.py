@@ -43,11 +43,11 @@ def test_a_reply_sees_its_shared_prompt_and_nothing_else(precision, tolerance):
 )
 @pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 1e-4), ("bf16", 5e-2)])
 @pytest.mark.parametrize("objective", ["sft", "dpo"])
-def test_gpus_give_the_result_of_the_cpu(tmp_path, objective, precision, tolerance, layout):
+def test_gpus_give_the_result_of_the_cpu(shm_path, objective, precision, tolerance, layout):
     settings = {"length": 200, "steps": 6, "learning_rate": 2e-5}
-    theirs = tune(tmp_path / "cpu", make_tuning_job(objective, WIDE, **settings), ONE_PROCESS)
+    theirs = tune(shm_path / "cpu", make_tuning_job(objective, WIDE, **settings), ONE_PROCESS)
     job = make_tuning_job(objective, WIDE, precision=precision, **settings)
-    first = tune(tmp_path / "gpu", job, layout, device="cuda", rank=on_own_gpu, stop_at=3)
-    second = tune(tmp_path / "gpu", job, layout, first.last, device="cuda", rank=on_own_gpu)
+    first = tune(shm_path / "gpu", job, layout, device="cuda", rank=on_own_gpu, stop_at=3)
+    second = tune(shm_path / "gpu", job, layout, first.last, device="cuda", rank=on_own_gpu)
     assert_same_tuning(first.results + second.results, theirs.results, tolerance)
     assert objective == "sft" or first.results[0].loss == pytest.approx(math.log(2), rel=1e-9)

@@ -6,6 +6,7 @@ import os
 from pathlib import Path
 
 import torch
+from torch.cuda import cudart
 
 from outlast_core.attempt import Vitals
 
@@ -24,9 +25,11 @@ class SharedFile:
                 if vitals:
                     vitals.ticks += 1
         self._pinned = pinned
-        if pinned:
-            runtime = torch.cuda.cudart()
-            torch.cuda.check_error(runtime.cudaHostRegister(self.bytes.data_ptr(), size, 0))
+        if pinned and (code := int(cudart().cudaHostRegister(self.bytes.data_ptr(), size, 0))):
+            raise RuntimeError(
+                f"CUDA cannot pin {path} ({torch.cuda.CudaError(code)}); "
+                "snapshots need a folder in memory, such as a tmpfs"
+            )
 
     def _claim(self, descriptor: int, start: int, size: int) -> None:
         try:
@@ -54,4 +57,4 @@ class SharedFile:
     def release(self) -> None:
         """The mapping itself ends with the last tensor that views it."""
         if self._pinned:
-            torch.cuda.check_error(torch.cuda.cudart().cudaHostUnregister(self.bytes.data_ptr()))
+            torch.cuda.check_error(cudart().cudaHostUnregister(self.bytes.data_ptr()))
