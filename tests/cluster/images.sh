@@ -25,8 +25,9 @@ make_base() {
     echo "images: making a Debian base image" >&2
     rootfs=$(mktemp -d "$IMAGES/rootfs.XXXXXX")
     chmod 755 "$rootfs"
+    # Debian's own Python brings the system libraries that any other one needs.
     unshare --mount debootstrap --variant=minbase \
-        --include=python3,python3-venv,ca-certificates bookworm "$rootfs" >"$IMAGES/debootstrap.log"
+        --include=python3,ca-certificates bookworm "$rootfs" >"$IMAGES/debootstrap.log"
     rm -f "$rootfs"/var/cache/apt/archives/*.deb
     container=$(b from scratch)
     b add -q "$container" "$rootfs" / >/dev/null
@@ -50,9 +51,26 @@ make_dev() {
     done
 }
 
+# Like the Dockerfile's default base, it has the project's Python in /usr/local.
+make_python_base() {
+    local version prefix container
+    version=$(<"$ROOT/.python-version")
+    b inspect --type image "$BASE-$version" &>/dev/null || {
+        prefix=$(mktemp -d "$IMAGES/python.XXXXXX")
+        micromamba create -qy -p "$prefix/local" --relocate-prefix /usr/local --always-copy \
+            --override-channels -c conda-forge "python=$version" pip >&2
+        container=$(b from --pull-never $BASE)
+        b add -q "$container" "$prefix/local" /usr/local >/dev/null
+        b commit -q --rm "$container" "$BASE-$version" >/dev/null
+        rm -rf "$prefix"
+    }
+    BASE=$BASE-$version
+}
+
 # The build finds packages as this machine does, and takes a CPU torch if the virtualenv has one.
 make_built() {
     local options=() target image torch
+    make_python_base
     torch=$("$ROOT/.venv/bin/python" -c 'from importlib.metadata import version; print(version("torch"))')
     options+=(--build-arg "TORCH=torch==$torch")
     options+=(-v /etc/ssl/certs:/etc/ssl/certs:ro)
