@@ -8,7 +8,7 @@ import pytest
 from outlast_api.errors import InputError
 from outlast_api.validation import parse_job
 from outlast_core.output.history import read_history
-from outlast_core.output.log import RunLog
+from outlast_core.output.log import CheckpointId, Commit, Finish, RunLog
 from outlast_runtime.preparation import prepare_output
 from tests.chain import as_file, assert_chain_has_learnt, chain, store_data
 from tests.jobs import stored_files
@@ -26,9 +26,9 @@ def run(folder, jobs, *options):
     return outlast("run", folder / "jobs.yaml", *options)
 
 
-def prepare(job, parent_output=None, **changes):
+def prepare(job, parent_output=None, checkpoint_seen=None, **changes):
     spec = parse_job(job | {"spec": job["spec"] | changes}).spec
-    return prepare_output(spec, print, parent_output=parent_output and str(parent_output))
+    return prepare_output(spec, print, checkpoint_seen, parent_output and str(parent_output))
 
 
 def test_dpo_starts_from_a_finished_job_and_reports_its_rewards(finished_output, folder):
@@ -55,6 +55,48 @@ def test_a_parent_is_pinned_at_the_first_start(finished_output, folder):
     prepare(base, output=str(parent))
     with pytest.raises(InputError, match="started from another result than PretrainJob base"):
         prepare(chat, parent)
+
+
+def pretend_to_train(job, finished_output, parent_output=None):
+    """Anew, with the model of another run as its result."""
+    output = job["spec"]["output"]
+    shutil.rmtree(output, ignore_errors=True)
+    log = prepare(job, parent_output)
+    log.append(Commit(checkpoint=CheckpointId(1, 1, 1), retired=[]))
+    shutil.copytree(finished_output / "model", f"{output}/model")
+    log.append(Finish())
+    return output
+
+
+def test_a_retrained_ancestor_is_named_but_does_not_stop_a_new_head(finished_output, folder):
+    base, *_ = chain(folder)
+    child, grandchild = (
+        base | {"spec": base["spec"] | {"model": {"fromJob": parent}, "output": f"{folder}/{name}"}}
+        for name, parent in [
+            ("child", {"kind": "PretrainJob", "name": "base"}),
+            ("grandchild", {"kind": "PretrainJob", "name": "child"}),
+        ]
+    )
+    first = pretend_to_train(base, finished_output)
+    second = pretend_to_train(child, finished_output, first)
+    pretend_to_train(grandchild, finished_output, second)
+
+    (folder / "text.txt").touch()
+    pretend_to_train(base, finished_output)
+    assert prepare(child, first).finished
+
+    (folder / "text.txt").write_text("other words " * 100)
+    pretend_to_train(base, finished_output)
+    with pytest.raises(InputError, match=r"PretrainJob base .* differs in its training data\."):
+        prepare(child, first)
+    assert prepare(child, first, checkpoint_seen=1).finished
+    assert prepare(child, model={"weights": first}).finished
+
+    pretend_to_train(child, finished_output, first)
+    with pytest.raises(InputError, match=r"differs in its training data, starting weights\."):
+        prepare(grandchild, second)
+    (folder / "child/log/000000000.json").unlink()
+    assert prepare(grandchild, second).finished
 
 
 def test_a_parent_that_is_missing_unfinished_or_failed_is_named(folder):

@@ -8,14 +8,9 @@ from outlast_api.model_spec import PUBLISHED_PRESETS
 from outlast_api.pod_spec import PodsSpec
 from outlast_core import storage
 from outlast_core.data.changes import check_unchanged
-from outlast_core.output.checks import (
-    check_same_job,
-    check_same_parent,
-    check_writable,
-    is_complete,
-    parent_at,
-)
+from outlast_core.output.checks import check_same_job, check_writable, is_complete
 from outlast_core.output.log import Creation, RunLog
+from outlast_core.output.parents import check_same_parent, parent_at
 from outlast_core.planning.origin import pin_origin
 from outlast_core.planning.resolve import check_given_model, resolve_job
 from outlast_corpus.prepare import prepare_data
@@ -34,7 +29,8 @@ def prepare_output(
     try:
         log = RunLog(spec.output)
         check_same_job(log, spec, checkpoint_seen)
-        if parent_output:
+        # A new head of a job that has its own checkpoint goes on, whatever became of the parent.
+        if parent_output and not checkpoint_seen:
             check_same_parent(log, parent_output)
         if is_complete(log):
             return log

@@ -6,7 +6,7 @@ import uuid
 from outlast_api.errors import InputError
 from outlast_api.job import JobSpec
 from outlast_core import storage
-from outlast_core.output.log import Creation, Parent, RunLog
+from outlast_core.output.log import Creation, RunLog
 from outlast_core.planning.identity import first_difference
 
 _RESULT_FOLDERS = ("checkpoints", "history", "model", "reference")
@@ -42,25 +42,6 @@ def _as_at_first(spec: JobSpec, creation: Creation) -> JobSpec:
         update={"weights": None, "from_job": creation.spec.model.from_job}
     )
     return spec.model_copy(update={"model": model})
-
-
-def parent_at(output: str) -> Parent | None:
-    """None if the output holds no job."""
-    creation = RunLog(output).creation
-    return Parent(output=output.rstrip("/"), fingerprint=creation.fingerprint) if creation else None
-
-
-def check_same_parent(log: RunLog, parent_output: str) -> None:
-    """Refuses to pass off what came of an earlier parent as the result of today's."""
-    if not (log.creation and log.creation.parent):
-        return
-    parent = parent_at(parent_output)
-    if parent and parent.fingerprint != log.creation.parent.fingerprint:
-        raise InputError(
-            f"spec.output: {log.output} holds another job. It started from another result than "
-            f"{log.creation.spec.model.from_job} now has in {parent_output}. "
-            "Choose another output."
-        )
 
 
 def is_complete(log: RunLog) -> bool:

@@ -14,7 +14,6 @@ from outlast_api.schema import Record
 from outlast_api.training_spec import TrainingPhase
 from outlast_core import storage
 from outlast_core.output.experience import Experience
-from outlast_core.planning.identity import fingerprint
 from outlast_core.planning.resolved import ResolvedJob
 
 
@@ -46,7 +45,8 @@ class Parent(Record):
     """The job that `model.fromJob` named."""
 
     output: str
-    fingerprint: str
+    inputs: dict[str, str] = {}
+    """A digest of each thing that decided its result."""
 
 
 class Creation(Record):
@@ -60,10 +60,6 @@ class Creation(Record):
     def _as_its_kind(cls, spec: Any, info: ValidationInfo) -> Any:
         job = info.data.get("job")
         return SPECS[job.objective].model_validate(spec) if job else spec
-
-    @property
-    def fingerprint(self) -> str:
-        return fingerprint(self.spec, self.parent.fingerprint if self.parent else None)
 
 
 class Claim(Record):

@@ -1,6 +1,5 @@
 """Whether two specs describe the same result."""
 
-import hashlib
 import json
 from collections.abc import Iterator
 from typing import Any
@@ -14,17 +13,11 @@ def first_difference(stored: JobSpec, given: JobSpec) -> str | None:
     """A sentence on the first result-defining field that differs, or None if there is none."""
     if stored.objective != given.objective:
         return f"kind is {kind_of(given)}, but was {kind_of(stored)} when the job started"
-    return next(_differences("spec", _defining(stored), _defining(given)), None)
+    return next(_differences("spec", defining(stored), defining(given)), None)
 
 
-def fingerprint(spec: JobSpec, parent: str | None) -> str:
-    """Differs for another result. `parent` is the fingerprint of the job that this starts from."""
-    # Without defaults, so that a field that a newer Outlast adds changes nothing.
-    facts = [spec.objective, _defining(spec, exclude_defaults=True), parent]
-    return hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()
-
-
-def _defining(spec: JobSpec, exclude_defaults: bool = False) -> dict[str, Any]:
+def defining(spec: JobSpec, exclude_defaults: bool = False) -> dict[str, Any]:
+    """The fields that the result depends on."""
     return spec.model_dump(
         mode="json",
         include={"model", "data", "training"},
