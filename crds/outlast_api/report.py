@@ -90,6 +90,8 @@ class Report(Record):
     attempt: int = 0
     step: int = 0
     steps: int | None = None
+    reference_pairs: int = 0
+    """How many pairs of DPO's reference are stored: its progress before the first step."""
     parameters: int | None = None
     records: RecordCounts | None = None
     loss: float | None = None

@@ -73,6 +73,8 @@ class Ledger(Record):
     """Those of the rounds since the job last reached a new step."""
     failure_step: int = 0
     """The highest step at which a round has been counted."""
+    reference_pairs: int = 0
+    """The most pairs of DPO's reference that were stored. More count as a new checkpoint."""
     last_failure: str = ""
     """How the latest of those pods ended."""
     failure_machine: str | None = None

@@ -54,6 +54,8 @@ def with_failures(
     saved = seen.report.checkpoint_step if seen.report else None
     if (saved or 0) > (stored.checkpoint_step or 0):
         ledger = ledger.model_copy(update=_FORGIVEN)
+    if seen.report and (pairs := seen.report.reference_pairs) > ledger.reference_pairs:
+        ledger = ledger.model_copy(update=_FORGIVEN | {"reference_pairs": pairs})
     if failed is None:
         return ledger
     backoff = min(2 ** (ledger.failures + 1) - 2, MAX_BACKOFF_SECONDS)

@@ -173,6 +173,14 @@ def test_a_new_checkpoint_forgives_earlier_crashes(world):
     assert world.status.phase == "Running"
 
 
+def test_more_of_a_stored_reference_forgives_earlier_crashes(world):
+    for pairs in range(1, 3 * MAX_FAILURES):
+        assert crash_all(world).train(reference_pairs=pairs).status.phase == "Running"
+    for _ in range(MAX_FAILURES - 1):
+        crash_all(world).train(reference_pairs=pairs)
+    assert crash_all(world).status.phase == "Failed"
+
+
 def test_pods_that_are_killed_fail_the_job_only_if_it_gets_no_further(world):
     for step in range(11, 11 + 3 * MAX_FAILURES):
         assert crash_all(world).train(step=step).status.phase == "Running"

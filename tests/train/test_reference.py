@@ -55,6 +55,7 @@ def test_the_pass_goes_on_after_a_fault_and_a_stop_in_other_layouts(tmp_path, un
         tune(tmp_path, JOB, make_layout(dp=2), rank=dying_in_the_fourth_batch)
     early = stored(tmp_path)
     stopped = tune(tmp_path, JOB, make_layout(stages=(2, 1)), stop_in_pass=2)
+    assert stopped.hosts[0].vitals.reference_pairs == 5 * JOB.training.global_batch_size
     assert (computed(stopped), stopped.results, list(stopped.checkpoints)) == (2, [], [0])
     rest = tune(tmp_path, JOB, make_layout(tp=2), stopped.last)
     assert computed(rest) == BATCHES - 3 - 2
@@ -138,7 +139,8 @@ def with_a_scratch_folder(attempt, host, samples, device):
 
     if attempt.checkpoint:
         ReferenceFiles.load, feed.PATIENCE_SECONDS = down, 0
-    scratch = Path(attempt.output, "node")
+    # A new node takes the first place, and the one that has trained moves to the last.
+    scratch = Path(attempt.output, f"node-{dist.get_world_size() - dist.get_rank()}")
     train_rank(attempt.model_copy(update={"scratch": scratch}), host, samples, device)
 
 

@@ -120,6 +120,8 @@ class Vitals:
     """Time spent in layers' forward passes so far, without any wait for other nodes."""
     work: int = 0
     """The tokens of those passes. The two give a pace that compares across all ranks."""
+    reference_pairs: int = 0
+    """How many pairs of DPO's reference this rank knows to be stored."""
 
 
 class Host(Protocol):

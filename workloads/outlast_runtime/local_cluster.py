@@ -65,7 +65,7 @@ class LocalCluster:
         self._http = urllib.request.build_opener(urllib.request.ProxyHandler({}))
         self._nodes: dict[int, tuple[str, subprocess.Popen[bytes]]] = {}
         self._deadlines: dict[str, float] = {}
-        self._nodes_started = self._restarts = 0
+        self._nodes_started = self._restarts = self._reference_pairs = 0
         self._highest_step, self._session = 0, ""
         self._checkpoint_seen: int | None = None
         self.keep_logs = False
@@ -101,6 +101,8 @@ class LocalCluster:
         self._note_who_is_heard(report)
         if report.step > self._highest_step:
             self._highest_step, self._restarts = report.step, 0
+        if report.reference_pairs > self._reference_pairs:
+            self._reference_pairs, self._restarts = report.reference_pairs, 0
         self._checkpoint_seen = report.checkpoint_step or self._checkpoint_seen
         if report.phase not in ENDED and report.reason == "WaitingForNodes":
             self._end_useless_nodes(report)

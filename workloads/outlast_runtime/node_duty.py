@@ -106,7 +106,8 @@ class NodeDuty:
             held = held.model_copy(update={"files": files})
         if self._mirror:
             job = job.model_copy(update={"data": self._mirror.data})
-        return start.attempt.model_copy(update={"job": job, "snapshot": held})
+        nearby = {"job": job, "snapshot": held, "scratch": self.shelf.scratch}
+        return start.attempt.model_copy(update=nearby)
 
     def _lend_slots(self) -> None:
         if (start := self._attempt) and self.workers:

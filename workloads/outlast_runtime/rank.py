@@ -99,6 +99,7 @@ class RankHost:
                     waiting=still and waits_for_peers(),
                     busy_seconds=vitals.busy_seconds,
                     work=vitals.work,
+                    reference_pairs=vitals.reference_pairs,
                 )
                 self.send(messages.Pulsed, pulse=pulse)
 

@@ -71,6 +71,7 @@ def _report_on(policy: Coordinator) -> dict[str, Any]:
         "quarantined": list(job.roster.records.quarantined.values()),
         "nodes_unneeded": policy.nodes_unneeded,
         "saves_behind": job.keeper.saves.behind,
+        "reference_pairs": policy.triage.budget.reference_pairs,
     }
     if job.latest:
         layout = job.latest.launch.layout

@@ -26,6 +26,8 @@ _MEMORY_MARGIN = 0.9
 class Shelf:
     def __init__(self, folder: Path) -> None:
         self.workers = 1
+        self.scratch = folder / "scratch"
+        """For the few small files that ranks leave to later attempts."""
         self._folder = folder
         self._files: dict[tuple[CheckpointId, int], Path] = {}
         self._manifests: dict[CheckpointId, Manifest] = {}
@@ -38,6 +40,7 @@ class Shelf:
     def sweep(self) -> None:
         for path in *self._folder.glob("slot-*"), *self._folder.glob("copy-*"):
             path.unlink(missing_ok=True)
+        shutil.rmtree(self.scratch, ignore_errors=True)
         with contextlib.suppress(OSError):
             self._folder.rmdir()
         for table in self._files, self._manifests, self._history, self._lent:

@@ -165,7 +165,7 @@ class TrainingRun:
             case messages.Reached():
                 running.reached(message.milestone, self.job.now)
             case messages.Pulsed():
-                running.watch.pulse(message.rank, message.pulse)
+                coordinator.pulsed(running, message.rank, message.pulse)
             case messages.Stepped(result=result):
                 self._writer.history.add(result, launch.attempt, len(launch.nodes), launch.layout)
                 self._progress.step_done(result, launch.attempt)

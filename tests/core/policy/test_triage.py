@@ -140,6 +140,17 @@ def test_errors_with_progress_between_them_are_forgiven():
     assert world.run_to_end() == "Succeeded"
 
 
+@pytest.mark.parametrize(("gain", "fails"), [(100, False), (0, True)])
+def test_errors_are_forgiven_while_more_of_the_reference_gets_stored(gain, fails):
+    world = started(count=1)
+    for number in range(10):
+        if running := world.job.running:
+            done = {"ticks": 1, "busy_seconds": 0, "work": 0, "reference_pairs": 1 + number * gain}
+            world.coordinator.pulsed(running, 0, Pulse(excused=False, waiting=False, **done))
+            world.fail("error")
+    assert (world.coordinator.state[0] == "Failed") == fails
+
+
 def test_a_broken_collective_is_blamed_on_the_node_that_broke_it():
     world = started()
     world.run(5)

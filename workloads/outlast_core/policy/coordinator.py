@@ -13,7 +13,7 @@ from outlast_core.output.log import CheckpointId, Rollback
 from outlast_core.planning.devices import Device
 from outlast_core.planning.planner import NothingFitsError
 from outlast_core.policy import actions as act
-from outlast_core.policy.health import Watch
+from outlast_core.policy.health import Pulse, Watch
 from outlast_core.policy.job_state import JobState
 from outlast_core.policy.roster import GATHER_SECONDS, Node
 from outlast_core.policy.running import Failure, Running
@@ -90,6 +90,10 @@ class Coordinator:
             if not self.ended:
                 self.triage.node_failed(name, why)
             self._remove(name)
+
+    def pulsed(self, running: Running, rank: int, pulse: Pulse) -> None:
+        running.watch.pulse(rank, pulse)
+        self.triage.budget.note_reference(pulse.reference_pairs)
 
     def step_done(self, running: Running, step: Step) -> None:
         job = self.job

@@ -18,7 +18,7 @@ Cause = Literal[
     "error",  # an exception of the job's own
 ]
 
-# Tries without a new highest step. A damaged checkpoint and a store that is down cost none.
+# Tries without progress. A damaged checkpoint and a store that is down cost none.
 _TRIES: dict[Cause, int] = {
     "input": 1,
     "error": 3,
@@ -43,6 +43,8 @@ class FailureBudget:
     def __init__(self) -> None:
         self.failures: Counter[Cause] = Counter()
         self._losses: list[float] = []
+        self.reference_pairs = 0
+        """The most of DPO's reference that has been stored."""
         self._highest_step = 0
         self._blamed: Counter[str] = Counter()
         self._all_unfit_since: float | None = None
@@ -58,6 +60,11 @@ class FailureBudget:
     def note_step(self, step: int) -> None:
         if step > self._highest_step:
             self.start_over(step)
+
+    def note_reference(self, pairs: int) -> None:
+        if pairs > self.reference_pairs:
+            self.reference_pairs = pairs
+            self.start_over(self._highest_step)
 
     def start_over(self, step: int) -> None:
         self._highest_step = step

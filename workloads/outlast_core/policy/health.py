@@ -28,6 +28,7 @@ class Pulse(Record):
     waiting: bool
     busy_seconds: float
     work: int
+    reference_pairs: int = 0
 
 
 class Watch:

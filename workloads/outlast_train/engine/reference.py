@@ -27,6 +27,9 @@ class Reference:
         self._starts = np.cumsum([0, *samples.training.sizes, *samples.validation.sizes])
         self.log_odds = np.full(self._starts[-1], np.nan)
 
+    def known_pairs(self) -> int:
+        return int(np.isfinite(self.log_odds).sum())
+
     def unknown_training_pairs(self) -> int:
         return int(np.isnan(self.log_odds[: self._starts[self._sources]]).sum())
 
@@ -103,7 +106,7 @@ class NodeCopy:
 
     def save(self) -> None:
         if self._path and not self._path.exists():
-            # A full disk only leaves the next attempt to ask the store.
+            # Lack of room only leaves the next attempt to ask the store.
             with suppress(storage.StoreUnavailableError):
                 storage.write(str(self._path), self._reference.log_odds.tobytes())
 

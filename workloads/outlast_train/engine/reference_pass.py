@@ -73,7 +73,9 @@ class _Pass:
     def _load(self) -> int:
         """Returns the first step of whose batch some pairs may be unknown."""
         stage, step = self._stage, 1
-        if self._files and self._copy.load():
+        holder = self._first_with_a_copy()
+        source = holder or 0
+        if holder is not None:
             step = self._training.steps + 1
         elif self._files:
             with excused(self._host.vitals):
@@ -81,14 +83,23 @@ class _Pass:
             while step <= self._training.steps and self._training.batch_at(step) in covered:
                 step += 1
         message = on_device(np.append(self._reference.log_odds, step), stage.device)
-        if self._files:
+        if dist.get_rank() == source:
             stage.audit.sent(message, dist.get_world_size())
-        dist.broadcast(message, 0)
+        dist.broadcast(message, source)
         stage.audit.received(message)
         checked_sum(stage, message[:0], "the reference's broadcast")
         values = message.cpu().numpy()
         self._reference.log_odds[:] = values[:-1]
+        self._report_stored()
         return int(values[-1])
+
+    def _first_with_a_copy(self) -> int | None:
+        """Rank 0 may be on a spare that has never trained."""
+        flags = np.zeros(dist.get_world_size())
+        flags[dist.get_rank()] = self._copy.load()
+        own = on_device(flags, self._stage.device)
+        summed = checked_sum(self._stage, own, "the search for the reference")
+        return next((rank for rank, flag in enumerate(summed) if flag), None)
 
     def _batches(self, first_step: int) -> Iterator[tuple[int | None, list[SampleId]]]:
         """As training takes them: the same packing rounds alike, so its first loss is ln 2."""
@@ -138,3 +149,7 @@ class _Pass:
         if self._files:
             with excused(self._host.vitals):
                 self._files.save()
+            self._report_stored()
+
+    def _report_stored(self) -> None:
+        self._host.vitals.reference_pairs = self._reference.known_pairs()
