@@ -573,7 +573,7 @@ spec:
                     maximum: 1048576
                     minimum: 1
                     type: integer
-                    description: Sequences in one forward pass. SFTJob and DPOJob pack conversations into this many times sequenceLength tokens.
+                    description: Sequences in one forward pass. SFTJob and DPOJob pack conversations into this many times sequenceLength tokens, and on a CPU into at most 1,024.
                   recompute:
                     enum:
                     - none
@@ -995,6 +995,9 @@ spec:
                     type: integer
                   failureStep:
                     description: The highest step at which a round has been counted.
+                    type: integer
+                  referencePairs:
+                    description: The most pairs of DPO's reference that were stored. More count as a new checkpoint.
                     type: integer
                   lastFailure:
                     description: How the latest of those pods ended.

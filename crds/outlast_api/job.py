@@ -69,7 +69,7 @@ class ParallelismSpec(Section):
     """ZeRO stage. 1 shards master weights and moments over the replicas."""
     micro_batch_size: Annotated[Count, Field(le=MAX_BATCH_SIZE)] | None = None
     """Sequences in one forward pass. SFTJob and DPOJob pack conversations into this many times
-    sequenceLength tokens."""
+    sequenceLength tokens, and on a CPU into at most 1,024."""
     recompute: Recompute | None = None
     """Activations to compute again in the backward pass: none, the feed-forward block's, or all."""
 

@@ -161,7 +161,7 @@ def test_no_split_has_a_faster_slowest_stage(layers, pp, vocabulary):
     assert slowest(split_layers(work, pp)) == min(map(slowest, splits))
 
 
-def test_a_mask_between_documents_costs_memory_where_it_is_dense():
+def test_a_mask_between_documents_costs_memory_where_each_is_attended_apart():
     def cost(device):
         # With as many key heads as query heads, which a masked kernel would otherwise repeat.
         masks = (
@@ -171,7 +171,8 @@ def test_a_mask_between_documents_costs_memory_where_it_is_dense():
         without, masked = (plan(spec, 1, device, batch_size=1).memory_bytes for spec in masks)
         return masked - without
 
-    assert (cost(CPU), cost(H100)) == (2 * 4096**2, 0)
+    # A bf16 copy of attention's output in 8 layers, and in the one that is in its backward pass.
+    assert (cost(CPU), cost(H100)) == (9 * 4096 * 512 * 2, 0)
 
 
 def test_a_refusal_says_what_would_fit():

@@ -4,7 +4,7 @@ import pytest
 
 from outlast_api.errors import InputError
 from outlast_core.data.prepared import PreparedData, PreparedSource, Shard, Version
-from outlast_core.planning.devices import known_gpu
+from outlast_core.planning.devices import cpu_device, known_gpu
 from outlast_core.planning.identity import first_difference
 from outlast_core.planning.planner import plan_job, plan_layout
 from outlast_core.planning.resolve import check_given_model, resolve_job
@@ -117,4 +117,13 @@ def test_a_micro_batch_has_room_for_a_whole_pair():
         spec = tuning(kind, "nodes.gpusPerNode=8", pins)
         return plan_layout(spec, model_of("7b"), 64, 1, H100).memory_bytes
 
-    assert memory("SFTJob", 1) < memory("DPOJob", 1) == memory("SFTJob", 2)
+    assert memory("SFTJob", 1) < memory("SFTJob", 2) < memory("DPOJob", 1) < memory("DPOJob", 2)
+
+
+def test_a_cpus_packed_rows_do_not_grow_with_the_micro_batch():
+    def memory(rows):
+        pins = f"parallelism={{microBatchSize: {rows}, recompute: none}}"
+        spec = tuning("DPOJob", "data.sequenceLength=256", pins)
+        return plan_layout(spec, model_of("7b"), 64, 1, cpu_device(2**40)).memory_bytes
+
+    assert memory(2) < memory(4) == memory(64)

@@ -8,6 +8,9 @@ from outlast_api.architecture import Architecture
 from outlast_api.training_spec import Precision
 from outlast_core.planning.devices import Device
 
+CPU_ROW_TOKENS = 1024
+"""On a CPU, longer packed rows take more memory and gain next to no speed."""
+
 
 @dataclass(frozen=True)
 class Workload:
@@ -39,15 +42,28 @@ class Workload:
         samples = math.ceil(self.global_batch_size / dp)
         return math.ceil(samples * self.tokens_per_sample / self.sequence_length)
 
+    def room(self, micro_batch_size: int) -> int:
+        """The tokens that a micro-batch is filled up to."""
+        tokens = micro_batch_size * self.sequence_length
+        return min(tokens, CPU_ROW_TOKENS) if self.conversations and self.device.is_cpu else tokens
+
     def most_tokens(self, micro_batch_size: int) -> int:
-        """In one micro-batch. A pair is never split."""
-        return max(micro_batch_size, self.conversations) * self.sequence_length
+        """In one micro-batch. A conversation or a pair is never split."""
+        return max(self.room(micro_batch_size), self.conversations * self.sequence_length)
+
+    @property
+    def has_pairs(self) -> bool:
+        return self.conversations == 2
+
+    @cached_property
+    def has_flash_kernel(self) -> bool:
+        return not self.device.is_cpu and self.precision == "bf16" and self.model.head_size <= 128
 
     @cached_property
     def repeats_keys_and_values(self) -> bool:
         """Whether attention runs on a CUDA kernel that takes no grouped heads."""
-        flash = self.precision == "bf16" and self.model.head_size <= 128
-        return not self.device.is_cpu and (self.mask_between_documents or not flash)
+        grouped = self.has_flash_kernel and not self.mask_between_documents
+        return not (self.device.is_cpu or grouped)
 
     @cached_property
     def value_bytes(self) -> int:

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from outlast_core.data.samples import Sample, SampleId, Samples
 from outlast_core.planning.resolved import ResolvedJob
+from outlast_core.planning.workload import CPU_ROW_TOKENS
 from outlast_train.engine.packing import Document, documents_of, pack, size_of, spread
 from outlast_train.engine.reference import Reference
 from outlast_train.engine.share import HostShare, Share, digest_of
@@ -18,8 +19,6 @@ from outlast_train.parallel.stage import Stage
 
 # With this many micro-batches for each further stage, a pipeline idles a fifth of the time.
 _MICRO_BATCHES_FOR_A_STAGE = 4
-# On a CPU, longer rows take more memory and gain next to no speed.
-_CPU_ROW_TOKENS = 1024
 
 
 @dataclass(frozen=True)
@@ -86,7 +85,7 @@ class SampleReader:
         layout = self.stage.layout
         room = layout.micro_batch_size * self.job.data.sequence_length
         if self.stage.device.type == "cpu":
-            room = min(room, _CPU_ROW_TOKENS)
+            room = min(room, CPU_ROW_TOKENS)
         room = max(room - room % layout.tp, layout.tp)
         wanted = max(math.ceil(sum(sizes) / room), _MICRO_BATCHES_FOR_A_STAGE * (layout.pp - 1))
         return spread(sizes, max(min(wanted, len(sizes)), 1), room)
