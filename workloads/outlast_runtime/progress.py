@@ -11,6 +11,7 @@ from outlast_api.training_spec import Objective
 from outlast_core.attempt import StepResult
 from outlast_core.output.log import CheckpointId
 from outlast_core.planning.resolved import ResolvedJob
+from outlast_core.weights.config import length_warning
 
 _NOTICES_KEPT = 50
 _FRAMES_ANNOUNCED = 3
@@ -51,6 +52,8 @@ class Progress:
     def prepared(self, job: ResolvedJob) -> None:
         self.steps, self.parameters = job.training.steps, job.model.parameters
         self.objective = job.objective
+        if warning := length_warning(job.model, job.data.sequence_length):
+            self.announce("SequencesTooLong", warning, warning=True)
         if job.objective == "pretrain":
             return
         data = job.data

@@ -10,7 +10,7 @@ from outlast_core.attempt import SnapshotPiece
 from outlast_core.output.experience import Experience
 from outlast_core.output.history import HistoryWriter, segments
 from outlast_core.output.log import CheckpointId, Claim, Commit, Finish, RunLog
-from outlast_core.output.manifest import Manifest, rank_file_name
+from outlast_core.output.manifest import MANIFEST_NAME, Manifest, rank_file_name
 from outlast_core.output.retention import retained
 from outlast_core.planning.layout import Layout
 
@@ -51,7 +51,7 @@ class RunWriter:
         output = self.log.output
         # First, so that a resumed run's history has no gap.
         self.history.flush()
-        manifest_uri = storage.join(checkpoint.uri(output), "manifest.json")
+        manifest_uri = storage.join(checkpoint.uri(output), MANIFEST_NAME)
         storage.write(manifest_uri, manifest.model_dump_json().encode())
         retired = self._to_retire(checkpoint, damaged)
         experience = experience or self.log.experience

@@ -207,6 +207,16 @@ def check_window(model: Architecture, sequence_length: int) -> None:
         )
 
 
+def length_warning(model: Architecture, sequence_length: int) -> str | None:
+    """No error, since this is how a model's context is extended."""
+    if not model.max_positions or sequence_length <= model.max_positions:
+        return None
+    return (
+        f"spec.data.sequenceLength is {sequence_length:,}, and the model's max_position_embeddings "
+        f"is {model.max_positions:,}; lower it, unless this job is to extend the model's context"
+    )
+
+
 def config_of(model: Architecture, sequence_length: int) -> dict[str, Any]:
     """In the form of `transformers` 4, which version 5 and vLLM read too."""
     scaling = model.rope_scaling

@@ -8,8 +8,6 @@ from outlast_core.output.checks import is_complete
 from outlast_core.output.log import CheckpointId, RunLog
 from outlast_core.planning.resolved import ResolvedJob
 
-MANIFEST_NAME = "manifest.json"
-
 
 class Saved(NamedTuple):
     output: str

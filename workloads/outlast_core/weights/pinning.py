@@ -1,9 +1,11 @@
 """Finds what a URI of weights names, and pins it."""
 
 import os
+import re
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 from outlast_api.architecture import Architecture
 from outlast_api.errors import InputError
@@ -16,6 +18,7 @@ from outlast_core.data.files import (
     first_reading,
     with_digest,
 )
+from outlast_core.output.manifest import MANIFEST_NAME
 from outlast_core.weights import hub
 from outlast_core.weights.config import architecture_of
 from outlast_core.weights.documents import (
@@ -26,7 +29,7 @@ from outlast_core.weights.documents import (
     read_index,
     read_object,
 )
-from outlast_core.weights.outputs import MANIFEST_NAME, find_checkpoint, finished_model, stop_ids_of
+from outlast_core.weights.outputs import find_checkpoint, finished_model, stop_ids_of
 from outlast_core.weights.source import HUB_SCHEME, WeightsSource
 
 _DESCRIPTIONS = (
@@ -37,7 +40,10 @@ _DESCRIPTIONS = (
     "special_tokens_map.json",
     "chat_template.jinja",
     "chat_template.json",
+    "additional_chat_templates/tool_use.jinja",
 )
+# An export writes its own ids, and transformers takes a file with `_from_model_config` for stale.
+_NOT_HANDED_ON = re.compile(r"_.*|(bos|eos|pad)_token_id|transformers_version")
 
 
 @dataclass(frozen=True)
@@ -84,13 +90,14 @@ def _pin_hub(given: str) -> Pinned:
         raise _not_a_model(uri, names)
     paths = [hub.fetch(uri, commit, name) for name in _DESCRIPTIONS if name in names]
     folder = os.path.dirname(paths[0])
-    model, stop_ids = _describe(folder, names, uri)
-    source = WeightsSource(kind="hub", uri=uri, commit=commit, entry=_entry(uri, names))
+    model, stop_ids, generation = _describe(folder, names, uri)
+    entry = _entry(uri, names)
+    source = WeightsSource(kind="hub", uri=uri, commit=commit, entry=entry, generation=generation)
     return Pinned(model, source, folder, stop_ids)
 
 
 def _pin_folder(uri: str, names: list[str]) -> Pinned:
-    model, stop_ids = _describe(uri, names, uri)
+    model, stop_ids, generation = _describe(uri, names, uri)
     entry = _entry(uri, names)
     files = [entry]
     if is_index(entry):
@@ -98,7 +105,9 @@ def _pin_folder(uri: str, names: list[str]) -> Pinned:
     with ThreadPoolExecutor(CONCURRENT_READS) as pool:
         found = pool.map(current_version, map(partial(storage.join, uri), files))
         versions = dict(zip(files, found, strict=True))
-    source = WeightsSource(kind="folder", uri=uri, entry=entry, versions=versions)
+    source = WeightsSource(
+        kind="folder", uri=uri, entry=entry, versions=versions, generation=generation
+    )
     return Pinned(model, source, uri, stop_ids)
 
 
@@ -107,7 +116,10 @@ def _pin_checkpoint(uri: str) -> Pinned:
     output, job, _ = find_checkpoint(uri)
     manifest = storage.join(uri, MANIFEST_NAME)
     versions = {MANIFEST_NAME: with_digest(current_version(manifest), content_digest(manifest))}
-    source = WeightsSource(kind="checkpoint", uri=uri, entry=MANIFEST_NAME, versions=versions)
+    generation = job.weights.generation if job.weights else {}
+    source = WeightsSource(
+        kind="checkpoint", uri=uri, entry=MANIFEST_NAME, versions=versions, generation=generation
+    )
     positions = max(job.model.max_positions or 0, job.data.sequence_length)
     model = job.model.model_copy(update={"max_positions": positions})
     return Pinned(model, source, storage.join(output, "tokenizer"), tuple(stop_ids_of(job)))
@@ -120,11 +132,15 @@ def _entry(uri: str, names: list[str]) -> str:
     raise InputError(f"{uri} has no weights: none of {', '.join(ENTRY_NAMES)}")
 
 
-def _describe(folder: str, names: list[str], shown: str) -> tuple[Architecture, tuple[int, ...]]:
+def _describe(
+    folder: str, names: list[str], shown: str
+) -> tuple[Architecture, tuple[int, ...], dict[str, Any]]:
+    """The model, its stop ids, and its other settings for generation."""
     config = read_object(storage.join(folder, CONFIG_NAME))
     with blaming(storage.join(shown, CONFIG_NAME)):
         model = architecture_of(config)
     name, ends = CONFIG_NAME, config.get("eos_token_id")
+    generation: dict[str, Any] = {}
     if GENERATION_CONFIG_NAME in names:
         generation = read_object(storage.join(folder, GENERATION_CONFIG_NAME))
         if generation.get("eos_token_id") is not None:
@@ -134,4 +150,5 @@ def _describe(folder: str, names: list[str], shown: str) -> tuple[Architecture, 
         raise InputError(
             f"{storage.join(shown, name)}: eos_token_id should be one or more of the model's ids"
         )
-    return model, tuple(ids)
+    kept = {key: value for key, value in generation.items() if not _NOT_HANDED_ON.fullmatch(key)}
+    return model, tuple(ids), kept

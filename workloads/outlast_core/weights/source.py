@@ -2,6 +2,8 @@
 
 from typing import Literal
 
+from pydantic import JsonValue
+
 from outlast_api.schema import Record
 from outlast_core.data.prepared import Version
 
@@ -18,3 +20,5 @@ class WeightsSource(Record):
     """The file that holds the tensors, or lists the files that do."""
     versions: dict[str, Version] = {}
     """Elsewhere, these pin the entry and the files that it lists, by name."""
+    generation: dict[str, JsonValue] = {}
+    """Its generation_config.json without the token ids, for the job's exports."""

@@ -112,12 +112,13 @@ def _descriptions(
         "eos_token_id": stops if len(stops) > 1 else end,
     }
     config = config_of(job.model, job.data.sequence_length)
+    sampling = job.weights.generation if job.weights else {}
     dtype_name = str(dtype).removeprefix("torch.")
     return {
         INDEX_NAME: {
             "metadata": {"total_size": job.model.parameters * dtype.itemsize},
             "weight_map": {llama_name(n): file for file, shard in shards.items() for n in shard},
         },
-        GENERATION_CONFIG_NAME: ids | {"pad_token_id": end},
+        GENERATION_CONFIG_NAME: sampling | ids | {"pad_token_id": end},
         CONFIG_NAME: config | ids | {"dtype": dtype_name, "torch_dtype": dtype_name},
     }

@@ -12,12 +12,16 @@ from torch import Tensor
 from outlast_core import storage
 from outlast_core.attempt import InMemory
 from outlast_core.data.files import new_hash
-from outlast_core.output.manifest import CheckpointDamagedError, Manifest, rank_file_name
+from outlast_core.output.manifest import (
+    MANIFEST_NAME,
+    CheckpointDamagedError,
+    Manifest,
+    rank_file_name,
+)
 from outlast_core.peers import Peers, is_peer
 from outlast_train.parallel.pieces import Piece, saved_pieces
 from outlast_train.state.file_format import (
     LENGTH_BYTES,
-    MANIFEST_NAME,
     bytes_of,
     checksum,
     identity,

@@ -11,7 +11,6 @@ from torch import Tensor
 
 from outlast_core.planning.layout import Layout
 
-MANIFEST_NAME = "manifest.json"
 KINDS = ("weight", "first_moment", "second_moment")
 LENGTH_BYTES = 8
 """A file starts with the length of its header."""
