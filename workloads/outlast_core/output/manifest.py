@@ -8,8 +8,6 @@ from outlast_core.planning.layout import Layout
 
 MANIFEST_NAME = "manifest.json"
 
-MANIFEST_NAME = "manifest.json"
-
 
 class CheckpointDamagedError(OutlastError):
     """A checkpoint's file is missing, short or altered, so an earlier checkpoint must serve."""
