@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from outlast_api.errors import InputError
-from outlast_api.jobfile import MAX_FILE_BYTES, load_job
+from outlast_api.jobfile import MAX_FILE_BYTES, load_job, load_jobs
 from outlast_api.overrides import apply_override
 from outlast_api.yaml_input import read_documents
 from outlast_core.data.listing import list_source
@@ -40,7 +40,7 @@ def load(tmp_path):
 
 @pytest.mark.parametrize("path", EXAMPLES, ids=lambda path: path.name)
 def test_every_example_is_valid(path):
-    assert load_job(path).kind == "PretrainJob"
+    assert load_jobs(path)
 
 
 @pytest.mark.parametrize(
