@@ -91,6 +91,18 @@ def test_an_export_has_its_template_and_stop_tokens_and_one_tied_matrix(output, 
     assert index["metadata"]["total_size"] == 4 * load_export(folder).num_parameters()
 
 
+def test_generation_settings_are_handed_on(output, tmp_path):
+    export_command(output, base := tmp_path / "base")
+    sampling = {"do_sample": True, "temperature": 0.6, "top_p": 0.9}
+    GenerationConfig(**sampling, eos_token_id=7).save_pretrained(base)
+    job = RunLog(str(output)).job.model_copy(update={"weights": pin_weights(str(base)).source})
+    job = type(job).model_validate_json(job.model_dump_json())
+    export.export_model(job, str(output), str(folder_of(output, LAST)))
+    found = GenerationConfig.from_pretrained(output / "model").to_dict()
+    assert found.items() >= sampling.items()
+    assert found["eos_token_id"] == [33, 256]
+
+
 def test_large_pieces_are_read_in_parts_and_still_checked(output, tmp_path, monkeypatch):
     monkeypatch.setattr(export, "BAND_BYTES", 500)
     sizes, read_into = [], reading.read_into

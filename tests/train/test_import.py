@@ -1,5 +1,6 @@
 """Weights in each form that people have them in, and what is said of those that are wrong."""
 
+import errno
 import hashlib
 import json
 import os
@@ -7,6 +8,7 @@ import shutil
 import threading
 from fractions import Fraction
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from unittest.mock import Mock
 
 import huggingface_hub
 import pytest
@@ -15,6 +17,7 @@ import torch
 
 from outlast_api.errors import InputError
 from outlast_core import storage
+from outlast_core.attempt import Vitals
 from outlast_core.weights.pinning import pin_weights
 from outlast_train.inference.loading import load_decoder
 from outlast_train.model.hugging_face import llama_name
@@ -189,12 +192,13 @@ class Hub(BaseHTTPRequestHandler):
             return self.answer(404, {"X-Error-Code": "RepoNotFound"})
         if parts[1] == "api":
             commit = parts[-1] if "revision" in parts else max(server.commits)
-            files = [{"rfilename": file.name} for file in server.commits[commit].iterdir()]
+            root = server.commits[commit]
+            files = [{"rfilename": str(file.relative_to(root))} for file in root.rglob("*.*")]
             info = {"id": "org/gated", "sha": commit, "siblings": files}
             return self.answer(200, body=json.dumps(info).encode())
         if self.headers["Authorization"] != "Bearer hf_made_up":
             return self.answer(401, {"X-Error-Code": "GatedRepo"})
-        commit, name = parts[-2:]
+        commit, name = parts[4], "/".join(parts[5:])
         content = (server.commits[commit] / name).read_bytes()
         headers = {"X-Repo-Commit": commit, "ETag": hashlib.sha1(content).hexdigest()}
         return self.answer(200, headers, content)
@@ -233,6 +237,32 @@ def test_a_hub_model_stays_at_its_commit_and_the_token_is_not_stored(hub, folder
     assert pin_weights("hf://org/gated@" + "a" * 40) == pinned
     stored = [file.read_bytes() for file in tmp_path.glob("cache/**/*") if file.is_file()]
     assert b"hf_made_up" not in b"".join([repr(pinned).encode(), *stored])
+
+
+def test_the_template_for_tools_is_fetched(hub, shards):
+    name = "additional_chat_templates/tool_use.jinja"
+    storage.write(f"{shards}/{name}", b"For tools")
+    assert storage.read(f"{pin_weights('hf://org/gated').tokenizer}/{name}") == b"For tools"
+
+
+def test_a_download_shows_signs_of_life(hub, monkeypatch):
+    monkeypatch.setattr(huggingface_hub.constants, "DOWNLOAD_CHUNK_SIZE", 100)
+    pinned, first, cached = pin_weights("hf://org/gated"), Vitals(), Vitals()
+    for vitals in first, cached:
+        wanted = {"norm.weight": Wanted(torch.empty(32), (0,), (32,))}
+        imported.import_weights(pinned.source, pinned.model, wanted, vitals)
+    assert first.ticks > cached.ticks + 50
+
+
+def test_a_cache_that_cannot_be_written_is_no_outage(hub, tmp_path, monkeypatch):
+    (tmp_path / "cache").write_text("A file, in which not even root can make a folder")
+    with pytest.raises(InputError, match=f"cannot be kept in {tmp_path}/cache .* set HF_HOME"):
+        pin_weights("hf://org/gated")
+    full = OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+    for error in full, RuntimeError(f"I/O error: {full.strerror} (os error 28)"):
+        monkeypatch.setattr(huggingface_hub, "hf_hub_download", Mock(side_effect=error))
+        with pytest.raises(InputError, match=r"No space left.* set HF_HOME"):
+            pin_weights("hf://org/gated")
 
 
 def test_offline_the_cache_serves(hub, monkeypatch):

@@ -1,9 +1,11 @@
 """The Hugging Face hub. Its client finds HF_TOKEN itself, so no token passes through here."""
 
+import errno
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 from outlast_api.errors import InputError
 from outlast_core.storage import StoreUnavailableError
@@ -11,6 +13,7 @@ from outlast_core.weights.documents import CONFIG_NAME
 from outlast_core.weights.source import HUB_SCHEME
 
 _PASSING_STATUSES = (408, 429)
+_NO_ROOM = [os.strerror(code) for code in (errno.ENOSPC, errno.EDQUOT, errno.EROFS)]
 
 
 def look_up(uri: str) -> tuple[str, str, list[str]]:
@@ -21,18 +24,34 @@ def look_up(uri: str) -> tuple[str, str, list[str]]:
     with _asking(uri):
         if constants.HF_HUB_OFFLINE:
             cached = Path(hf_hub_download(name, CONFIG_NAME, revision=revision or None)).parent
-            return HUB_SCHEME + name, cached.name, sorted(os.listdir(cached))
+            files = sorted(str(path.relative_to(cached)) for path in cached.rglob("*"))
+            return HUB_SCHEME + name, cached.name, files
         info = model_info(name, revision=revision or None, timeout=60)
     assert info.sha
     return HUB_SCHEME + name, info.sha, [file.rfilename for file in info.siblings or ()]
 
 
-def fetch(uri: str, commit: str, name: str) -> str:
-    """A file's path in this machine's cache, which its processes fill once between them."""
+def fetch(uri: str, commit: str, name: str, on_bytes: Callable[[], None] = lambda: None) -> str:
+    """A file's path in this machine's cache, which its processes fill once between them.
+
+    `on_bytes` is called whenever some of it arrives.
+    """
     from huggingface_hub import hf_hub_download
+    from huggingface_hub.utils.tqdm import tqdm
+
+    class Bar(tqdm):
+        def update(self, n: float | None = 1) -> Any:
+            on_bytes()
+            return super().update(n)
 
     with _asking(f"{uri}@{commit}/{name}"):
-        return hf_hub_download(uri.removeprefix(HUB_SCHEME), name, revision=commit)
+        return hf_hub_download(uri.removeprefix(HUB_SCHEME), name, revision=commit, tqdm_class=Bar)
+
+
+def _is_the_caches_fault(error: Exception) -> bool:
+    """A socket's error names no file. Xet, which is not Python, passes on only the words."""
+    names_a_file = isinstance(error, OSError) and error.filename is not None
+    return names_a_file or any(words in str(error) for words in _NO_ROOM)
 
 
 @contextmanager
@@ -48,6 +67,11 @@ def _asking(uri: str) -> Iterator[None]:
             f"{uri} is gated; accept its terms on the hub, and set HF_TOKEN to your token"
         ) from None
     except Exception as error:  # Each version of the client has other errors for a lost link.
+        if _is_the_caches_fault(error):
+            raise InputError(
+                f"{uri} cannot be kept in {constants.HF_HUB_CACHE} ({error}); set HF_HOME to a "
+                "folder that can be written and has room for the model"
+            ) from None
         if constants.HF_HUB_OFFLINE:
             raise InputError(f"{uri} is not in the cache, and HF_HUB_OFFLINE is set") from None
         cause = error.__cause__ if isinstance(error, errors.LocalEntryNotFoundError) else error

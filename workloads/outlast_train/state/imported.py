@@ -39,14 +39,15 @@ def import_weights(
     vitals: Vitals | None = None,
 ) -> None:
     """`wanted` is by parameter. Raises InputError for a file that is wrong, changed or gone."""
-    files = _PinnedFiles(source)
+    vitals = vitals or Vitals()
+    files = _PinnedFiles(source, vitals)
     try:
         if source.kind == "checkpoint":
             files.open(source.entry)
             keyed = {key_of("weight", name): want for name, want in wanted.items()}
             load(Checkpoint(source.uri), keyed, vitals)
         else:
-            _Folder(files, model, vitals or Vitals()).fill(wanted)
+            _Folder(files, model, vitals).fill(wanted)
     except (CheckpointDamagedError, InputError, FileNotFoundError) as error:
         # A file that changed while it was read is the better explanation.
         files.check_opened()
@@ -55,20 +56,25 @@ def import_weights(
 
 
 class _PinnedFiles:
-    def __init__(self, source: WeightsSource) -> None:
+    def __init__(self, source: WeightsSource, vitals: Vitals) -> None:
         self.source = source
+        self._vitals = vitals
         self._opened: list[str] = []
 
     def open(self, name: str) -> str:
         """Where this machine reads the file."""
         if self.source.commit:
-            return hub.fetch(self.source.uri, self.source.commit, name)
+            return hub.fetch(self.source.uri, self.source.commit, name, self._tick)
         self._opened.append(name)
         return self._checked(name)
 
     def check_opened(self) -> None:
         for name in self._opened:
             self._checked(name)
+
+    def _tick(self) -> None:
+        """A download may take longer than a rank is excused for."""
+        self._vitals.ticks += 1
 
     def _checked(self, name: str) -> str:
         uri = storage.join(self.source.uri, name)
