@@ -48,6 +48,7 @@ def generate(
     _check_mode(prompt, chat, prompts, replies, system)
     require_train_extra()
     from outlast_core.data.chat.encoder import open_chat
+    from outlast_core.data.tokenizer import size_of
     from outlast_core.weights.pinning import pin_weights
 
     listed = _read_prompts(prompts, system) if prompts is not None else None
@@ -55,13 +56,13 @@ def generate(
     from outlast_train.inference.chat import Chat
     from outlast_train.inference.generation import Generator, Sampling
     from outlast_train.inference.loading import load_on_best_device
-    from outlast_train.inference.sample import continuation, known_ids, read_tokenizer
+    from outlast_train.inference.sample import continuation, tokenizer_of
 
-    tokenizer, sampling = read_tokenizer(pinned), Sampling(max_new_tokens, temperature, top_p, seed)
+    tokenizer, sampling = tokenizer_of(pinned), Sampling(max_new_tokens, temperature, top_p, seed)
 
     def stopping_at(ids: Iterable[int]) -> Generator:
         decoder = load_on_best_device(pinned, precision)
-        return Generator(decoder, tuple(ids), known_ids(tokenizer), sampling, batch_size)
+        return Generator(decoder, tuple(ids), size_of(tokenizer), sampling, batch_size)
 
     if prompt is not None and not chat:
         print(continuation(stopping_at(pinned.stop_ids), tokenizer, prompt))

@@ -11,11 +11,13 @@ from typer.testing import CliRunner
 from outlast.main import app
 from outlast_api.errors import InputError
 from outlast_api.model_spec import ModelSpec
+from outlast_core.data.chat.layouts import pair_of
 from outlast_core.data.tokenizer import load_tokenizer
 from outlast_core.weights.pinning import pin_weights
 from outlast_train.inference import generation
-from outlast_train.inference.generation import Generator, Sampling, choose
+from outlast_train.inference.generation import Generator, Reply, Sampling, choose
 from outlast_train.inference.loading import load_decoder
+from tests.corpus.chats import reply as assistant
 from tests.train.families import FAMILIES, load_export, random_model
 
 PROMPTS = [[5], list(range(20, 50)), [9, 8, 7, 6], [9, 8, 7, 6], list(range(60, 75))]
@@ -134,10 +136,19 @@ def test_the_command_draws_replies_to_a_file(chat_model, tmp_path):
     assert list(map(json.loads, said.splitlines())) == [
         {
             "prompt": prompt,
-            "replies": [{"content": their_reply(chat_model, prompt), "stopped": False}] * 2,
+            "replies": [{**assistant(their_reply(chat_model, prompt)), "stopped": False}] * 2,
         }
         for prompt in (turns("Default", "Why?"), turns("Own", "Hi"))
     ]
+    drawn = json.loads(said.splitlines()[0])
+    pair = pair_of({**drawn, "chosen": drawn["replies"][0], "rejected": "No"})
+    assert pair.conversations[0] == [*drawn["prompt"], assistant(drawn["replies"][0]["content"])]
+
+
+def test_special_tokens_stay_in_a_reply(chat_model, monkeypatch):
+    monkeypatch.setattr(Generator, "replies", lambda *_: [[Reply([65, 256, 66], stopped=True)]])
+    for mode in [], ["--chat"]:
+        assert generate(chat_model, "Hi", *mode) == "A<|endoftext|>B\n"
 
 
 @pytest.mark.parametrize(

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 
 MAX_TOKENIZER_BYTES = 512 * 2**20
 
+_FIX = "name a tokenizer.json, a folder that holds one, or `bytes`"
 _BYTE_END_TOKEN = "<|endoftext|>"
 _KNOWN_END_TOKENS = (
     "<|endoftext|>",
@@ -60,9 +61,8 @@ class JobTokenizer:
 
 
 def tokenizer_size(model: ModelSpec) -> int:
-    """The highest id plus one."""
     uri = _file_uri(model)
-    return _size(_read(uri)) if uri else 256 + 1
+    return size_of(read_tokenizer(uri)) if uri else 256 + 1
 
 
 def tokenizer_folder(model: ModelSpec) -> list[str]:
@@ -81,11 +81,7 @@ def encoded(encode_batch: Callable[..., list[Encoding]], texts: list[str]) -> li
 
 def load_tokenizer(model: ModelSpec) -> JobTokenizer:
     uri = _file_uri(model)
-    backend = _read(uri) if uri else _byte_tokenizer()
-    backend.no_padding()
-    backend.no_truncation()
-    if getattr(backend.model, "dropout", None):
-        backend.model.dropout = None
+    backend = read_tokenizer(uri) if uri else _byte_tokenizer()
     end_token = model.end_token or (uri and _configured_end_token(uri)) or _known_end_token(backend)
     end_id = backend.token_to_id(end_token)
     if end_id is None:
@@ -98,7 +94,7 @@ def load_tokenizer(model: ModelSpec) -> JobTokenizer:
     special = {i for i, token in backend.get_added_tokens_decoder().items() if token.special}
     plain = [i for i in (*begin_ids[:1], end_id) if i not in special]
     backend.add_special_tokens([backend.id_to_token(i) for i in plain])
-    info = TokenizerInfo(size=_size(backend), begin_id=next(iter(begin_ids), None), end_id=end_id)
+    info = TokenizerInfo(size=size_of(backend), begin_id=next(iter(begin_ids), None), end_id=end_id)
     return JobTokenizer(backend, _text_encoder(backend, special), uri is None, begin_ids, info)
 
 
@@ -115,7 +111,8 @@ def _text_encoder(backend: Tokenizer, special: set[int]) -> Tokenizer:
     return encoder
 
 
-def _size(backend: Tokenizer) -> int:
+def size_of(backend: Tokenizer) -> int:
+    """The highest id plus one."""
     return int(max(backend.get_vocab(with_added_tokens=True).values(), default=-1)) + 1
 
 
@@ -129,11 +126,11 @@ def _file_uri(model: ModelSpec) -> str | None:
     return uri if is_file else storage.join(uri, "tokenizer.json")
 
 
-def _read(uri: str) -> Tokenizer:
+def read_tokenizer(uri: str, field: str = "spec.model.tokenizer", fix: str = _FIX) -> Tokenizer:
+    """Without padding, truncation and dropout."""
     from tokenizers import Tokenizer
 
-    fix = "name a tokenizer.json, a folder that holds one, or `bytes`"
-    with first_reading("spec.model.tokenizer"):
+    with first_reading(field):
         try:
             if current_version(uri).size > MAX_TOKENIZER_BYTES:
                 raise InputError(f"{uri} is larger than {MAX_TOKENIZER_BYTES >> 20} MiB; {fix}")
@@ -141,9 +138,14 @@ def _read(uri: str) -> Tokenizer:
         except FileNotFoundError:
             raise InputError(f"{uri} does not exist; {fix}") from None
         try:
-            return Tokenizer.from_str(content.decode("utf-8-sig"))
+            backend = Tokenizer.from_str(content.decode("utf-8-sig"))
         except Exception as error:  # `tokenizers` raises nothing narrower.
             raise InputError(f"{uri} is not a tokenizer ({error}); {fix}") from None
+    backend.no_padding()
+    backend.no_truncation()
+    if getattr(backend.model, "dropout", None):
+        backend.model.dropout = None
+    return backend
 
 
 def _configured_end_token(tokenizer_uri: str) -> str | None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from outlast_api.errors import InputError
@@ -18,7 +19,7 @@ class Chat:
     generator: Generator
 
     def replies(self, prompts: Sequence[Prompt], count: int) -> Iterator[list[dict[str, Any]]]:
-        """Each with `content` and `stopped`. Every prompt is checked before any is answered."""
+        """Messages, each with `stopped`. Every prompt is checked before any is answered."""
         encoded = []
         for number, prompt in enumerate(prompts, 1):
             try:
@@ -26,7 +27,10 @@ class Chat:
             except InputError as error:
                 raise InputError(f"prompt {number}: {error}") from None
         for tokens, replies in zip(encoded, self.generator.replies(encoded, count), strict=True):
-            yield [{"content": self._text(tokens, r), "stopped": r.stopped} for r in replies]
+            yield [
+                {"role": "assistant", "content": self._text(tokens, r), "stopped": r.stopped}
+                for r in replies
+            ]
 
     def _tokens(self, prompt: Prompt) -> list[int]:
         tokens = self.encoder.prompt_tokens(prompt.messages, prompt.tools)
@@ -35,7 +39,7 @@ class Chat:
         return tokens
 
     def _text(self, prompt: list[int], reply: Reply) -> str:
-        decode = self.encoder.tokenizer.backend.decode
+        decode = partial(self.encoder.tokenizer.backend.decode, skip_special_tokens=False)
         text: str = decode(reply.tokens)
         # The space after "Assistant:" is the template's.
         return text if decode(prompt[-1:])[-1:].isspace() else text.removeprefix(" ")

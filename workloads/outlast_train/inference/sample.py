@@ -1,11 +1,13 @@
 """Completes a prompt as plain text."""
 
 from dataclasses import replace
+from functools import partial
 
 from tokenizers import Tokenizer
 
 from outlast_api.errors import InputError
 from outlast_core import storage
+from outlast_core.data.tokenizer import read_tokenizer, size_of
 from outlast_core.weights.pinning import Pinned, pin_weights
 from outlast_train.inference.generation import Generator, Sampling
 from outlast_train.inference.loading import load_decoder
@@ -14,27 +16,15 @@ from outlast_train.inference.loading import load_decoder
 def complete(model: str, prompt: str, max_new_tokens: int, temperature: float, seed: int) -> str:
     """The text that follows `prompt`, up to a stop token. A temperature of 0 is greedy."""
     pinned = pin_weights(model, "MODEL")
-    tokenizer = read_tokenizer(pinned)
+    tokenizer = tokenizer_of(pinned)
     sampling = Sampling(max_new_tokens, temperature, seed=seed)
-    generator = Generator(load_decoder(pinned), pinned.stop_ids, known_ids(tokenizer), sampling)
+    generator = Generator(load_decoder(pinned), pinned.stop_ids, size_of(tokenizer), sampling)
     return continuation(generator, tokenizer, prompt)
 
 
-def read_tokenizer(pinned: Pinned) -> Tokenizer:
+def tokenizer_of(pinned: Pinned) -> Tokenizer:
     uri = storage.join(pinned.tokenizer, "tokenizer.json")
-    try:
-        tokenizer = Tokenizer.from_buffer(storage.read(uri))
-    except FileNotFoundError:
-        raise InputError(f"{pinned.source.uri} has no tokenizer.json") from None
-    except ValueError as error:
-        raise InputError(f"{uri} is not a tokenizer: {error}") from None
-    tokenizer.no_padding()
-    tokenizer.no_truncation()
-    return tokenizer
-
-
-def known_ids(tokenizer: Tokenizer) -> int:
-    return int(max(tokenizer.get_vocab().values(), default=0)) + 1
+    return read_tokenizer(uri, "MODEL", f"{pinned.source.uri} needs a tokenizer.json")
 
 
 def continuation(generator: Generator, tokenizer: Tokenizer, prompt: str) -> str:
@@ -43,7 +33,8 @@ def continuation(generator: Generator, tokenizer: Tokenizer, prompt: str) -> str
     ids = tokenizer.encode(prompt).ids or list(generator.stop_ids)[:1]
     if not ids:
         raise InputError("the prompt is empty, and the model has no token to start from")
-    known, sampling = len(tokenizer.decode(ids)), generator.sampling
+    decode = partial(tokenizer.decode, skip_special_tokens=False)
+    known, sampling = len(decode(ids)), generator.sampling
     end = len(ids) + sampling.max_new_tokens
     context = max(generator.decoder.architecture.max_positions or end, 2)
     while len(ids) < end:
@@ -54,4 +45,4 @@ def continuation(generator: Generator, tokenizer: Tokenizer, prompt: str) -> str
             break
         sampling = replace(sampling, max_new_tokens=end - len(ids), seed=sampling.seed + 2**64)
     # Decoded with the prompt, because some tokenizers drop a space at the start of a text.
-    return str(tokenizer.decode(ids)[known:])
+    return str(decode(ids)[known:])
