@@ -46,12 +46,13 @@ def preview(
     from outlast_corpus.preview import chain_encoder, previews
 
     records = None if whole else max(_FIRST_RECORDS, shown)
+    progress = partial(typer.echo, err=True)
     for link in links:
-        with chain_encoder(link) as encoder:
+        with chain_encoder(link, progress) as encoder:
             if not as_json:
                 stops = " ".join(map(encoder.tokenizer.spelling, encoder.stop_ids))
                 _say(f"{link.job.reference}: targets are in ⟦ ⟧, and a reply stops at {stops}")
-            for found in previews(link, encoder, shown, records, partial(typer.echo, err=True)):
+            for found in previews(link, encoder, shown, records, progress):
                 if as_json:
                     print(json.dumps({"job": link.job.metadata.name, **_as_json(found, encoder)}))
                 else:

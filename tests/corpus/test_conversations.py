@@ -7,11 +7,14 @@ import tracemalloc
 from collections import Counter
 
 import psutil
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 from huggingface_hub import snapshot_download
 from transformers import AutoTokenizer, LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
 
 from outlast_api.errors import InputError
+from outlast_api.model_spec import ModelSpec
 from outlast_core import storage
 from outlast_core.data.changes import check_unchanged
 from outlast_core.data.chat import stored as stored_module
@@ -19,8 +22,10 @@ from outlast_core.data.chat.encoder import open_chat
 from outlast_core.data.chat.examples import read_entries
 from outlast_core.data.chat.layouts import conversation_of
 from outlast_core.data.mirror import Mirror
+from outlast_core.data.tokenizer import load_tokenizer
 from outlast_core.weights.pinning import pin_weights
 from outlast_corpus import conversations, parts, tokenise
+from outlast_corpus.job_tokenizer import Inherited, job_tokenizer
 from outlast_corpus.prepare import prepare_data
 from tests.corpus import jobs
 from tests.corpus.chats import (
@@ -125,6 +130,15 @@ def test_drops_and_cuts_are_counted_and_nothing_left_is_an_error(tmp_path):
         prepare(tmp_path / "other", source, length=8)
 
 
+def test_fields_that_are_not_read_are_named(tmp_path):
+    records = [{"problem": "Q", "Passage": "P", "solution": "So A", "answer": "A"}]
+    pq.write_table(pa.Table.from_pylist(records), tmp_path / "a.parquet")
+    for source in tmp_path / "a.parquet", put(tmp_path / "a.jsonl", lines(records)):
+        said = []
+        conversations.list_conversations(spec(tmp_path / "out", source), said.append)
+        assert said[-1].endswith("these fields are not read: 'Passage', 'answer'")
+
+
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
@@ -208,6 +222,24 @@ def test_the_template_is_the_specs_else_the_models_and_is_handed_on(tmp_path):
     os.remove(f"{folder}/tokenizer.json")
     with pytest.raises(InputError, match=r"spec.model.tokenizer: .* has no tokenizer.json"):
         prepare_data(spec(tmp_path / "none", source, model={"weights": folder}), print, origin)
+
+
+def test_a_named_tokenizer_keeps_the_weights_stop_tokens(tmp_path):
+    folder = tokenizer_folder(tmp_path)
+    model = ModelSpec(preset="tiny", tokenizer=folder)
+    end = load_tokenizer(model).backend.token_to_id("<|end|>")
+    assert job_tokenizer(model, Inherited("weights", folder, (5, end))).stop_ids == (end,)
+
+
+@pytest.mark.parametrize("adds", [True, False])
+def test_add_bos_token_yields_to_tokenizer_json_as_in_transformers(tmp_path, adds):
+    folder = tokenizer_folder(tmp_path, add_bos_token=not adds)
+    if not adds:
+        rules = json.loads((tmp_path / "tokenizer.json").read_bytes())
+        put(tmp_path / "tokenizer.json", json.dumps(rules | {"post_processor": None}))
+    begin_ids = load_tokenizer(ModelSpec(preset="tiny", tokenizer=folder)).begin_ids
+    assert begin_ids == AutoTokenizer.from_pretrained(folder)("").input_ids
+    assert len(begin_ids) == adds
 
 
 def test_smollm2_gives_the_tokens_of_transformers(smol, shared):

@@ -4,6 +4,7 @@ import csv
 import gzip
 import io
 import json
+from itertools import product
 
 import numpy as np
 import pyarrow as pa
@@ -73,9 +74,16 @@ CONVERSATIONS = {
     "sharegpt": {"conversations": sharegpt(CHAT[1:]), "system": "Be brief."},
     "alpaca": {**ALPACA, "output": A2},
     "capitals": {"Messages ": CHAT},
+    "copies": {"messages": CHAT, "prompt": Q1, "response": A2, "system": "Be brief."},
+    "history": {"messages": [CHAT[0], *CHAT[3:]], "history": [[Q1, A1]]},
 }
 PAIRS = {
     "explicit": {"prompt": CHAT[:-1], "chosen": [reply(A2)], "rejected": [reply(BAD)]},
+    "in strings": {
+        "prompt": json.dumps(CHAT[:-1]),
+        "chosen": json.dumps([{"name": "bot", **reply(A2)}]),
+        "rejected": repr(reply(BAD)),
+    },
     "implicit": {"chosen": CHAT, "rejected": [*CHAT[:-1], reply(BAD)]},
     "both": {"prompt": Q1, "messages": CHAT, "chosen": CHAT, "rejected": [*CHAT[:-1], reply(BAD)]},
     "system apart": {"prompt": CHAT[:1], "chosen": CHAT[1:], "rejected": [*CHAT[1:-1], reply(BAD)]},
@@ -159,6 +167,12 @@ def test_parquet_adds_no_keys_to_a_calls_arguments():
         {"prompt": [user("Q\nC")], "completion": [reply("42")]},
         {"question": "Q\nC", "answer": 42},
         {"input": "Q\nC", "output": "42"},
+        {"instruction": "Q", "question": "C", "answer": "42"},
+        {"instruction": "Q", "query": "C", "output": "42"},
+        {"prompt": "Q\nC", "instruction": "Q", "input": "C", "completion": "42"},
+        {"problem": "Q\nC", "solution": "42", "answer": "forty-two"},
+        {"prompt": json.dumps([user("Q\nC")]), "completion": json.dumps([reply("42")])},
+        *({"messages": [user("Q\nC")], key: "42"} for key in ("response", "completion", "output")),
         {"instruction": "Q", "context": "C", "response": "42"},
         {"instruction": "Q", "input": "C", "output": "42", "prompt": "### Instruction: Q ..."},
         {"instruction": "Q\nC", "input": float("nan"), "output": "42", "history": None},
@@ -166,6 +180,50 @@ def test_parquet_adds_no_keys_to_a_calls_arguments():
 )
 def test_a_prompt_and_its_reply(record):
     assert conversation_of(record) == Example([[user("Q\nC"), reply("42")]], [], 1)
+
+
+@pytest.mark.parametrize(
+    ("record", "message"),
+    [
+        ({"prompt": "P", "question": "Q", "answer": "A"}, "both prompt and question"),
+        ({"prompt": "P", "instruction": "I", "completion": "A"}, "both prompt and instruction"),
+        ({"prompt": [user("Q")], "context": "C", "completion": "A"}, "both prompt and context"),
+        ({"instruction": "I", "output": "A", "response": "B"}, "both output and response"),
+        ({"messages": CHAT, "response": "Another"}, "both messages and response"),
+        ({"messages": CHAT, "instruction": "Rhyme"}, "both messages and instruction"),
+        ({"messages": CHAT, "conversations": [user("X")]}, "both messages and conversations"),
+        ({"messages": CHAT, "system": "Be long."}, "system differs"),
+        ({**PAIRS["implicit"], "prompt": "Another"}, "both chosen and prompt"),
+        ({**PAIRS["sharegpt"], "question": "Another"}, "both conversations and question"),
+        ({"prompt": '[{"role": "user", "con', "completion": "A"}, "starts as messages do"),
+        ({"text": "<|im_start|>user"}, "templated text"),
+    ],
+)
+def test_no_text_is_passed_over(record, message):
+    with pytest.raises(InputError, match=message):
+        (pair_of if "chosen" in record else conversation_of)(record)
+
+
+@pytest.mark.parametrize(("weight", "fields"), [("0", {"weight": 0}), ("1", {}), (np.nan, {})])
+def test_a_weight_as_tables_write_it(weight, fields):
+    example = conversation_of({"messages": [reply("A", weight=weight)]})
+    assert example.conversations == [[reply("A", **fields)]]
+
+
+@pytest.mark.parametrize(
+    "rows",
+    [
+        [("Q", "A"), ('"Hi" he said', '"Yes"'), ("Q", "A")],
+        [('"open', "A"), ('a 5" nail', "B")],
+        [('Say "hi"', '"Hi"')],
+    ],
+)
+def test_a_tsv_may_have_bare_quotes_or_those_of_csv(rows):
+    bare = "prompt\tcompletion\n" + "".join(f"{a}\t{b}\n" for a, b in rows)
+    records = [{"prompt": a, "completion": b} for a, b in rows]
+    for text in bare, as_csv(records, delimiter="\t"):
+        assert read("a.tsv", text) == list(map(conversation_of, records))
+    assert read("a.tsv", f"messages\n{json.dumps(CHAT)}\n") == [Example([CHAT], [])]
 
 
 def test_plain_strings_share_their_prompt():
@@ -178,8 +236,8 @@ def test_plain_strings_share_their_prompt():
 
 
 def test_a_reply_that_looks_like_json_stays_text():
-    text = '[{"role": "admin", "content": 1}]'
-    for name in FILES:
+    texts = '[{"role": "admin", "content": 1}]', '{"name": "Ann", "role": "user"}'
+    for name, text in product(FILES, texts):
         (example,) = read(name, FILES[name]([{"prompt": "Q", "completion": text}]))
         assert example.conversations == [[user("Q"), reply(text)]]
 
@@ -233,6 +291,10 @@ WRONG = {
     ),
     "cells": ("a.csv", 'prompt,completion\n"a\nb",c\nd,e,f\n', "line 4: it has 3 cells"),
     "quote": ("a.csv", 'prompt,completion\na,"b\n', "line 2: not valid CSV"),
+    "either quotes": ("a.tsv", 'prompt\tcompletion\nQ\tA\nQ\t"A"\n', "line 3: the quotes in"),
+    "two rows or one": ("a.tsv", 'prompt\tcompletion\n"a\tA\n5"\tB\n', "line 2: the quotes in"),
+    "nul": ("a.csv", "prompt,completion\nQ\0,A\n", "line 2: has a NUL"),
+    "fence": ("a.json", "```json\n[]", "line 1, .* at '```json'"),
     "columns": ("a.csv", "prompt,Prompt,completion\n", "line 1: two columns have one name"),
     "latin-1": ("a.csv", b"prompt,completion\ncaf\xe9,a\n", "line 2: is not UTF-8"),
     "cell": ("a.csv", "messages\n\"[{'role': 'user'\"\n", "line 2: messages is not JSON"),

@@ -51,6 +51,22 @@ def test_a_chain_is_previewed_before_it_has_run_and_nothing_is_written(tmp_path)
     assert "nothing to preview" in str(refused.exception)
 
 
+def test_a_length_past_the_models_context_is_remarked_on(tmp_path):
+    folder = tokenizer_folder(tmp_path / "model")
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 1, "vocab_size": 320}
+    put(
+        tmp_path / "model/config.json",
+        json.dumps({"model_type": "llama", "num_hidden_layers": 1, **sizes}),
+    )
+    put(tmp_path / "model/model.safetensors", "")
+    put(tmp_path / "a.jsonl", lines(RECORDS))
+    path = str(put(tmp_path / "job.yaml", job("SFTJob", {"weights": folder}, "a.jsonl")))
+    for length in 2048, 2049:
+        arguments = ["preview", path, f"--set=spec.data.sequenceLength={length}"]
+        said = CliRunner().invoke(app, arguments, catch_exceptions=False).stderr
+        assert ("max_position_embeddings is 2,048" in said) == (length > 2048)
+
+
 def test_a_model_pretrained_from_scratch_hands_on_no_template(tmp_path):
     model = {"preset": "tiny", "tokenizer": tokenizer_folder(tmp_path / "tokenizer", CHATML)}
     put(tmp_path / "a.jsonl", lines(RECORDS))

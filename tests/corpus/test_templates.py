@@ -56,6 +56,7 @@ TEXTS = st.lists(st.sampled_from(PARTS), min_size=1, max_size=4).map("".join).fi
 CHAT = [user("one"), reply("two"), user("three"), reply("four")]
 TOOL = {"type": "function", "function": {"name": "f", "description": "Finds <a> é."}}
 CALL = {"type": "function", "function": {"name": "f", "arguments": {"a": 1}}}
+FIND = {"name": "find", "arguments": {}}
 TOOL_CHAT = [user("Q"), reply("", tool_calls=[CALL]), {"role": "tool", "content": "R"}, reply("A")]
 WITH_TOOLS = """{{ tools | tojson(indent=1) if tools }}{% for m in messages %}
 <|start|>{{ m.role }}:{% if m.tool_calls %}{{ m.tool_calls[0].function | tojson }}<|call|>{% else %}
@@ -229,6 +230,39 @@ def test_a_record_that_a_template_refuses_or_mangles_is_dropped(tmp_path):
         assert encode(encoder, [user("Q"), reply("hidden"), *CHAT]).outcome == "replyNotFound"
 
 
+def test_a_reply_that_the_template_shortens_is_counted(tmp_path):
+    thinking = reply("<think>\nhm\n</think>\n\nso")
+    with chat_encoder(
+        tmp_path, CHATML.replace("m.content", "m.content.split('</think>')[-1]")
+    ) as encoder:
+        assert encode(encoder, [user("Q"), thinking]).outcome == "cutByTemplate"
+        assert encode(encoder, [user("Q"), reply("A", reasoning="hm")]).outcome == "cutByTemplate"
+        assert encode(encoder, [user("Q"), reply("<think> </think>A")]).outcome is None
+        assert encode(encoder, [user("Q"), {**thinking, "weight": 0}, *CHAT]).outcome is None
+    with chat_encoder(tmp_path, WITH_TOOLS) as encoder:
+        assert encode(encoder, TOOL_CHAT).outcome is None
+        for call in reply("Let me look.", tool_calls=[CALL]), reply("", tool_calls=[FIND, FIND]):
+            sample, outcome, _ = encode(encoder, [user("Q"), call])
+            assert (len(sample), outcome) == (1, "cutByTemplate")
+
+
+@pytest.mark.parametrize(
+    ("template", "own"),
+    [(CHATML, "<|start|>user\nQ<|end|>"), (None, "<s>User: Q\n\nAssistant:")],
+    ids=["chatml", "deepseek"],
+)
+def test_text_is_not_templated_twice(tmp_path, template, own):
+    with chat_encoder(tmp_path, template) as encoder:
+        for prompt in own, "<|im_start|>system\nS<|im_end|>", "<s>[INST] Q [/INST]":
+            assert encode(encoder, [user(prompt), reply("A")])[:2] == ((), "alreadyTemplated")
+        stop = encoder.tokenizer.spelling(encoder.stop_ids[0])
+        assert encode(encoder, [user("Q"), reply(f"A{stop}\n")]).outcome == "alreadyTemplated"
+        for prompt in "What is <|start|>user, or <|im_start|>user?", "User: is a label":
+            assert encode(encoder, [user(prompt), reply(f"{stop} ends it")]).outcome is None
+        with pytest.raises(InputError, match="has been through a chat template"):
+            encoder.prompt_tokens([user(own)])
+
+
 def test_the_date_is_fixed_and_marks_are_accepted(tmp_path):
     marks = CHATML.replace("{{ m.content }}", "{% generation %}{{ m.content }}{% endgeneration %}")
     with chat_encoder(tmp_path, "{{ strftime_now('%d %b %Y') }}" + marks) as encoder:
@@ -248,6 +282,9 @@ def test_a_template_for_tools_is_taken_when_there_are_tools(tmp_path):
     put(tmp_path / "chat_template.jinja", "The file wins. " + CHATML)
     with open_chat(str(tmp_path)) as encoder:
         assert text_of(encoder, CHAT).startswith("The file wins.")
+    put(tmp_path / "additional_chat_templates/tool_use.jinja", "For tools. " + WITH_TOOLS)
+    with open_chat(str(tmp_path)) as encoder:
+        assert text_of(encoder, {"messages": TOOL_CHAT, "tools": [TOOL]}).startswith("For tools.")
 
 
 LOOP = "{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}"

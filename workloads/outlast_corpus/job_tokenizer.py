@@ -36,16 +36,19 @@ def inherited_from(origin: Pinned | None) -> Inherited | None:
 
 def job_tokenizer(model: ModelSpec, inherited: Inherited | None) -> Choice:
     """The spec's, else that of the weights, else `bytes`."""
-    stop_ids: tuple[int, ...] = ()
-    if inherited and not model.tokenizer:
+    stop_ids, is_named = inherited.stop_ids if inherited else (), bool(model.tokenizer)
+    if inherited and not is_named:
         if not inherited.has_tokenizer:
             raise InputError(
                 f"spec.model.tokenizer: {inherited.name} has no tokenizer.json; name the one "
                 "that the model was trained with"
             )
         model = model.model_copy(update={"tokenizer": inherited.folder})
-        stop_ids = inherited.stop_ids
     tokenizer = load_tokenizer(model)
+    if is_named:
+        # In another vocabulary, one of these ids may be a piece of text.
+        added = tokenizer.backend.get_added_tokens_decoder()
+        stop_ids = tuple(stop for stop in stop_ids if stop in added)
     folders = dict.fromkeys([*tokenizer_folder(model), *([inherited.folder] if inherited else [])])
     settings = read_settings(tokenizer, list(folders), model.chat_template)
     return Choice(tokenizer, settings, stop_ids)

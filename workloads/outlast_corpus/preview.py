@@ -11,6 +11,7 @@ from outlast_core.data.chat.encoder import ChatEncoder
 from outlast_core.data.prepared import Tally
 from outlast_core.data.samples import Conversation, Sample
 from outlast_core.planning.origin import pin_origin
+from outlast_core.weights.config import length_warning
 from outlast_corpus.conversations import (
     chunks,
     entries_of,
@@ -34,10 +35,13 @@ class Preview:
     tally: Tally = field(default_factory=Tally)
 
 
-def chain_encoder(link: Link) -> ChatEncoder:
+def chain_encoder(link: Link, progress: Progress) -> ChatEncoder:
     """Each job hands its tokenizer and template on, so the earlier ones need not have run."""
     *earlier, last = (job.spec for job in link.lineage)
-    inherited = inherited_from(pin_origin(link.lineage[0].spec))
+    origin = pin_origin(link.lineage[0].spec)
+    if origin and (warning := length_warning(origin.model, last.data.sequence_length)):
+        progress(warning)
+    inherited = inherited_from(origin)
     with TemporaryDirectory() as scratch:
         for spec in earlier:
             tokenizer, settings, stop_ids = job_tokenizer(spec.model, inherited)

@@ -43,6 +43,10 @@ def is_csv(uri: str) -> bool:
     return _extension(uri) in (".csv", ".tsv")
 
 
+def is_tsv(uri: str) -> bool:
+    return _extension(uri) == ".tsv"
+
+
 def _extension(uri: str) -> str:
     name = _name(uri)
     return (name.with_suffix("") if name.suffix in _COMPRESSIONS else name).suffix

@@ -129,8 +129,9 @@ def _not_json(uri: str, line: int, indent: int, error: Exception) -> InputError:
     place = f"{uri}, line {line + error.lineno - 1}"
     if NOT_TEXT.search(error.doc, 0, error.pos + 2):
         return InputError(f"{place}: {NOT_UTF8}")
+    found = error.doc[error.pos : error.pos + 20].partition("\n")[0]
     return InputError(
         f"{place}, column {error.colno + (indent if error.lineno == 1 else 0)}: not valid JSON "
-        f"({error.msg.removesuffix(' at')}); write one whole object on each line, or one array "
-        "of objects"
+        f"({error.msg.removesuffix(' at')}{found and f' at {found!r}'}); write one whole object on "
+        "each line, or one array of objects"
     )

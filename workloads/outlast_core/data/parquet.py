@@ -3,7 +3,7 @@
 import shutil
 import tempfile
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from typing import IO, Any
 
 import pyarrow.parquet as pq
@@ -16,6 +16,21 @@ def parquet_rows(
     uri: str, file: IO[bytes], choose_columns: Callable[[list[str]], list[str]]
 ) -> Iterator[tuple[str, dict[str, Any]]]:
     """Each row after its place, such as `a.parquet, row 3`."""
+    with _opened(uri, file) as table:
+        columns = choose_columns(table.schema_arrow.names)
+        batches = table.iter_batches(batch_size=256, columns=columns, use_threads=False)
+        rows = (row for batch in batches for row in batch.to_pylist())
+        for number, row in enumerate(rows, 1):
+            yield f"{uri}, row {number}", row
+
+
+def parquet_columns(uri: str, file: IO[bytes]) -> list[str]:
+    with _opened(uri, file) as table:
+        return list(table.schema_arrow.names)
+
+
+@contextmanager
+def _opened(uri: str, file: IO[bytes]) -> Iterator[pq.ParquetFile]:
     with ExitStack() as stack:
         # pandas names a file .parquet.gzip for the compression of its columns.
         is_plain = file.read(4) == b"PAR1"
@@ -25,12 +40,7 @@ def parquet_rows(
             copy = stack.enter_context(tempfile.TemporaryFile())
             shutil.copyfileobj(unpacked(uri, file), copy)
             file = copy
-        table = pq.ParquetFile(file, buffer_size=2**20, pre_buffer=False)
-        columns = choose_columns(table.schema_arrow.names)
-        batches = table.iter_batches(batch_size=256, columns=columns, use_threads=False)
-        rows = (row for batch in batches for row in batch.to_pylist())
-        for number, row in enumerate(rows, 1):
-            yield f"{uri}, row {number}", row
+        yield pq.ParquetFile(file, buffer_size=2**20, pre_buffer=False)
 
 
 def as_text(value: Any) -> Any:

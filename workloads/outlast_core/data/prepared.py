@@ -84,7 +84,7 @@ class PreparedSource(Record):
     dropped: dict[str, int] = {}
     """How many records give no sample, by reason."""
     cut: dict[str, int] = {}
-    """How many samples lost their end to the sequence length, by reason."""
+    """How many samples lost a part to the sequence length or the chat template, by reason."""
 
     @property
     def tokens(self) -> int:

@@ -45,6 +45,10 @@ class Dialect:
     """The characters in its generation prompt."""
     turn_tokens: list[str]
     """The added tokens that frame turns. Not all tokenizers call them special."""
+    before_prompt: str
+    """What it writes before a user's text, without white space at its ends."""
+    after_prompt: str
+    """What follows that text when it asks for a reply."""
 
 
 def any_of(tokens: Iterable[str]) -> re.Pattern[str]:
@@ -62,7 +66,8 @@ def learn_dialect(template: Template, added: list[str], declared_stops: list[str
         )
     tokens = any_of(token for token in added if len(token.strip()) > 1)
     at_end = tokens.findall(exchange.rpartition(_ANSWER)[2])
-    between = tokens.findall(chat.partition(_NEXT)[0].rpartition(_ANSWER)[2])
+    gap = chat.partition(_NEXT)[0].rpartition(_ANSWER)[2]
+    between = tokens.findall(gap)
     candidates = [token for token in at_end if token in between] or at_end
     last_stop = _first([token for token in candidates if token in declared_stops] or candidates)
     earlier_stop = last_stop and (last_stop if last_stop in between else _first(between))
@@ -85,6 +90,8 @@ def learn_dialect(template: Template, added: list[str], declared_stops: list[str
         writes_system=_SYSTEM in _attempt(template, [message("system", _SYSTEM), *_CHAT], []),
         header_length=len(asked) - len(common_start(unasked, asked)),
         turn_tokens=sorted(set(tokens.findall(chat.partition(_NEXT)[0]))),
+        before_prompt=(gap.partition(earlier_stop)[2] if earlier_stop else gap).strip(),
+        after_prompt=asked.rpartition(_QUESTION)[2].strip(),
     )
 
 

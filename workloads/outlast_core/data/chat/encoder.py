@@ -16,7 +16,7 @@ from outlast_core.data.chat.examples import Entry, serialised
 from outlast_core.data.chat.formatter import Pieces, Setup
 from outlast_core.data.chat.layouts import Example
 from outlast_core.data.chat.messages import Message, Tool, linked, messages_of, tools_of
-from outlast_core.data.chat.outcomes import DroppedError
+from outlast_core.data.chat.outcomes import CUT_BY_TEMPLATE, DroppedError
 from outlast_core.data.chat.renderer import Renderer
 from outlast_core.data.chat.settings import DEEPSEEK_TEMPLATE, ChatSettings, read_settings
 from outlast_core.data.samples import Conversation, Sample
@@ -92,9 +92,10 @@ class ChatEncoder:
                 return Result((), answer["dropped"], answer["detail"])
             sample = tuple([self._marked(next(encodings), pieces) for pieces in answer["texts"]])
             try:
-                return Result(*fitted(sample, length))
+                sample, cut = fitted(sample, length)
             except DroppedError as error:
                 return Result((), error.reason)
+            return Result(sample, cut or (None if answer["whole"] else CUT_BY_TEMPLATE))
 
         return list(map(result, answers))
 

@@ -6,12 +6,13 @@ from typing import IO, Any, NamedTuple
 
 from outlast_api.errors import InputError
 from outlast_core.data.chat.csv_records import csv_records
-from outlast_core.data.chat.layouts import KEYS, Example, key_of, prompt_of
+from outlast_core.data.chat.fields import KEYS, key_of
+from outlast_core.data.chat.layouts import Example, prompt_of
 from outlast_core.data.chat.messages import Message, Tool
 from outlast_core.data.files import reading
 from outlast_core.data.formats import format_of, is_csv
 from outlast_core.data.json_records import json_records
-from outlast_core.data.parquet import as_text, parquet_rows
+from outlast_core.data.parquet import as_text, parquet_columns, parquet_rows
 from outlast_core.data.unpacking import naming_damage
 
 # `tokenizers` needs about a hundred times a text's size in memory.
@@ -48,6 +49,14 @@ def read_entries(uri: str, file: IO[bytes], layout: Layout) -> Iterator[Entry]:
         except InputError as error:
             raise InputError(f"{place}: {error}") from None
         yield entry
+
+
+def field_names(uri: str) -> list[str]:
+    """Those of the first record, which `read_entries` has accepted."""
+    with reading(uri) as file:
+        if format_of(uri) == "parquet":
+            return parquet_columns(uri, file)
+        return next((list(record) for _, record in _records(uri, file)), [])
 
 
 def read_prompts(uri: str) -> Iterator[Prompt]:

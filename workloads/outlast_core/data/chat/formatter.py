@@ -11,8 +11,9 @@ from outlast_core.data.chat.dialect import any_of, learn_dialect
 from outlast_core.data.chat.layouts import Example
 from outlast_core.data.chat.messages import Message, Tool
 from outlast_core.data.chat.outcomes import DroppedError
-from outlast_core.data.chat.replies import Rendering
+from outlast_core.data.chat.replies import Rendering, is_whole
 from outlast_core.data.chat.template import RefusalError, Template
+from outlast_core.data.chat.templated import templated_part
 
 # Breaks up a special token that a message spells. No record holds a lone surrogate.
 _BREAK = "\ud800"
@@ -52,22 +53,28 @@ class Formatter:
         self._special, self._control = any_of(special), any_of(self.control_tokens)
         self._last_stops, self._stops = any_of(last), any_of(self.stop_tokens)
 
-    def sample(self, example: Example) -> list[Pieces]:
-        """Raises DroppedError."""
+    def sample(self, example: Example) -> tuple[list[Pieces], bool]:
+        """With whether the template wrote all of every reply. Raises DroppedError."""
         sides = example.conversations
+        for side in sides:
+            if part := templated_part(side, self._dialect, self.stop_tokens):
+                raise DroppedError(outcomes.ALREADY_TEMPLATED, part)
         if len(sides) == 2:
             _check_pair(example)
         weighed = [_weighed(side, example.prompt_length) for side in sides]
         try:
-            return [self._pieces(messages, example.tools) for messages in weighed]
+            written = [self._pieces(messages, example.tools) for messages in weighed]
         except RefusalError as error:
             raise DroppedError(outcomes.REFUSED_BY_TEMPLATE, str(error)) from None
+        return [pieces for pieces, _ in written], all(whole for _, whole in written)
 
     def prompt(self, messages: list[Message], tools: list[Tool]) -> str:
+        if part := templated_part(messages, self._dialect, []):
+            raise InputError(f"{outcomes.MEANINGS[outcomes.ALREADY_TEMPLATED]} ({part})")
         messages, tools = self._adapted(messages, tools)
         return self._aliased(self._template.render(messages, tools, ask=True))
 
-    def _pieces(self, messages: list[Message], tools: list[Tool]) -> Pieces:
+    def _pieces(self, messages: list[Message], tools: list[Tool]) -> tuple[Pieces, bool]:
         messages, tools = self._adapted(messages, tools)
         replies = [index for index, entry in enumerate(messages) if entry.pop("weight", 0)]
         rendering = Rendering(self._template, self._dialect, messages, tools)
@@ -77,7 +84,9 @@ class Formatter:
             bounds += rendering.reply(index, stops)
         if bounds != sorted(bounds):
             raise DroppedError(outcomes.REPLY_NOT_FOUND)
-        return [self._aliased(rendering.text[start:end]) for start, end in pairwise(bounds)]
+        pieces = [rendering.text[start:end] for start, end in pairwise(bounds)]
+        whole = all(map(is_whole, pieces[1::2], (messages[i] for i in replies), strict=True))
+        return list(map(self._aliased, pieces)), whole
 
     def _adapted(
         self, messages: list[Message], tools: list[Tool]

@@ -4,49 +4,38 @@ from dataclasses import dataclass
 from typing import Any
 
 from outlast_api.errors import InputError
+from outlast_core.data.chat.fields import (
+    CONVERSATION_KEYS,
+    DETAIL_KEYS,
+    PAIR_KEYS,
+    PROMPT_KEYS,
+    QUESTION_KEYS,
+    REPLY_KEYS,
+    SYSTEM_KEYS,
+    TOOL_KEYS,
+    Fields,
+    fields_of,
+    first,
+    given,
+)
+from outlast_core.data.chat.leftovers import both, check_no_other_prompt, check_no_other_reply
 from outlast_core.data.chat.messages import (
     Message,
     Tool,
     common_start,
-    is_message,
-    is_missing,
+    history_of,
+    holds_messages,
     is_transcript,
     linked,
     message,
     messages_of,
-    structure_of,
     text_of,
     tools_of,
     transcript_messages,
 )
 
-CONVERSATION_KEYS = ("messages", "conversations", "conversation")
-PROMPT_KEYS = ("prompt", "instruction", "question", "query", "problem", "input")
-REPLY_KEYS = ("completion", "output", "response", "answer", "solution")
-PAIR_KEYS = (
-    ("chosen", "rejected"),
-    ("preferred_output", "non_preferred_output"),
-    ("chosen_response", "rejected_response"),
-)
-TOOL_KEYS = ("tools", "functions")
-_SYSTEM_KEYS = ("system", "system_prompt")
-_DETAIL_KEYS = ("input", "context")
-# Files with these often have other prompts or replies beside them, which are then not meant.
+# With these, other prompts or replies beside them are taken for copies.
 _PARTNERS = (("instruction", "output"), ("prompt", "completion"), ("problem", "solution"))
-KEYS = frozenset(
-    (
-        *CONVERSATION_KEYS,
-        *PROMPT_KEYS,
-        *REPLY_KEYS,
-        *(key for pair in PAIR_KEYS for key in pair),
-        *TOOL_KEYS,
-        *_SYSTEM_KEYS,
-        *_DETAIL_KEYS,
-        "history",
-    )
-)
-
-Fields = dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -60,90 +49,93 @@ class Example:
     """Replies among this many first messages are only context."""
 
 
-def key_of(name: str) -> str:
-    return name.strip().lower()
-
-
 def conversation_of(record: Any) -> Example:
-    fields = _fields(record)
-    if key := _first(fields, CONVERSATION_KEYS):
-        return _example(fields, [], [messages_of(fields[key], key)])
+    fields = fields_of(record)
+    if key := first(fields, CONVERSATION_KEYS):
+        return _from_messages(fields, key)
     prompt_key, reply_key = _prompt_and_reply_keys(fields)
     if not (prompt_key and reply_key):
-        is_pair = any(chosen in fields for chosen, _ in PAIR_KEYS)
-        fix = "pairs are for a DPOJob" if is_pair else "rename the fields"
         expected = "messages, conversations, instruction and output, or prompt and completion"
-        raise _unknown(record, f"{expected}; {fix}")
+        raise _unknown(record, f"{expected}; {_fix(fields)}")
     prompt, reply = _prompt(fields, prompt_key), _reply(fields, reply_key, prompt_key)
-    history = _history(fields)
+    history = history_of(fields.get("history"))
+    check_no_other_prompt(fields, history + prompt, prompt_key)
+    check_no_other_reply(fields, reply, reply_key)
     if history:
         return _example(fields, [], [history + prompt + reply])
     return _example(fields, prompt, [reply])
 
 
 def pair_of(record: Any) -> Example:
-    fields = _fields(record)
-    keys = next((pair for pair in PAIR_KEYS if all(key in fields for key in pair)), None)
-    if not keys:
+    fields = fields_of(record)
+    complete = [pair for pair in PAIR_KEYS if all(key in fields for key in pair)]
+    if not complete:
         raise _unknown(record, "chosen and rejected; single conversations are for an SFTJob")
-    if isinstance(given := fields.get("input"), dict) and "messages" in given:
-        fields = {**fields, "input": None, **given}
-    prompt_key = _first(fields, (*CONVERSATION_KEYS, *PROMPT_KEYS))
+    keys = next((pair for pair in complete if given(fields, pair)), complete[0])
+    if isinstance(request := fields.get("input"), dict) and "messages" in request:
+        fields = {**fields, "input": None, **request}
+    prompt_key = first(fields, (*CONVERSATION_KEYS, *PROMPT_KEYS))
     whole = _whole_conversations(fields, keys, prompt_key)
     if whole:
+        check_no_other_prompt(fields, whole[0] + whole[1], keys[0])
         pairs = zip(*whole, strict=False)
         shared = next((i for i, (a, b) in enumerate(pairs) if a != b), min(map(len, whole)))
         return _example(fields, whole[0][:shared], [side[shared:] for side in whole])
     assert prompt_key
-    if prompt_key in CONVERSATION_KEYS and _first(fields, PROMPT_KEYS):
-        raise InputError(
-            f"both {prompt_key} and {_first(fields, PROMPT_KEYS)} could be the prompt; remove one"
-        )
-    prompt = _history(fields) + _prompt(fields, prompt_key)
+    prompt = _whole_prompt(fields, prompt_key)
     return _example(fields, prompt, [_reply(fields, key, prompt_key) for key in keys])
 
 
 def prompt_of(record: Any) -> Example:
     """The messages up to the last reply, which a record need not have."""
-    fields = _fields(record)
+    fields = fields_of(record)
     if any(all(key in fields for key in pair) for pair in PAIR_KEYS):
         pair = pair_of(record)
         return Example([pair.conversations[0][: pair.prompt_length]], pair.tools)
-    key = _first(fields, CONVERSATION_KEYS) or _prompt_and_reply_keys(fields)[0]
+    key = first(fields, CONVERSATION_KEYS) or _prompt_and_reply_keys(fields)[0]
     if not key:
         raise _unknown(record, "messages, conversations, instruction or prompt; rename the field")
-    messages = _history(fields) + _prompt(fields, key)
+    messages = _whole_prompt(fields, key)
     while messages and messages[-1]["role"] == "assistant":
         messages.pop()
     return _example(fields, messages, [[]])
 
 
-def _fields(record: Any) -> Fields:
-    if not isinstance(record, dict):
-        raise InputError('expected an object such as {"messages": [...]}')
-    fields = {key_of(name): value for name, value in record.items()}
-    for key in KEYS.intersection(fields) if len(fields) < len(record) else ():
-        if sum(key_of(name) == key for name in record) > 1:
-            raise InputError(f"two fields are named {key}; remove one")
-    return fields
+def _from_messages(fields: Fields, key: str) -> Example:
+    """If they end before the reply, another field may hold it."""
+    messages, reply_key = _whole_prompt(fields, key), _reply_key(fields)
+    if reply_key and messages and messages[-1]["role"] != "assistant":
+        reply = _reply(fields, reply_key, key)
+        check_no_other_reply(fields, reply, reply_key)
+        return _example(fields, messages, [reply])
+    check_no_other_reply(fields, messages, key)
+    return _example(fields, [], [messages])
 
 
-def _first(fields: Fields, keys: tuple[str, ...]) -> str | None:
-    """The first that has a value. A table has every column in every row."""
-    return next((k for k in keys if not is_missing(fields.get(k)) and fields[k] != ""), None)
+def _fix(fields: Fields) -> str:
+    if any(chosen in fields for chosen, _ in PAIR_KEYS):
+        return "pairs are for a DPOJob"
+    if "text" in fields:
+        return "a whole or templated text does not mark its replies, so give its messages"
+    return "rename the fields"
+
+
+def _reply_key(fields: Fields) -> str | None:
+    replies = given(fields, REPLY_KEYS)
+    return next((key for key in replies if key != "answer"), "answer" if replies else None)
 
 
 def _prompt_and_reply_keys(fields: Fields) -> tuple[str | None, str | None]:
     for prompt, reply in _PARTNERS:
-        if _first(fields, (prompt,)) and _first(fields, (reply,)):
+        if first(fields, (prompt,)) and first(fields, (reply,)):
             return prompt, reply
-    replies = [key for key in REPLY_KEYS if _first(fields, (key,))]
+    replies = given(fields, REPLY_KEYS)
     if len(replies) > 1:
-        raise InputError(f"both {replies[0]} and {replies[1]} could be the reply; remove one")
+        raise both(replies[0], replies[1], "reply")
     prompts = (key for key in PROMPT_KEYS if key in fields)
     empty_replies = (key for key in REPLY_KEYS if key in fields)
     return (
-        _first(fields, PROMPT_KEYS) or next(prompts, None),
+        first(fields, PROMPT_KEYS) or next(prompts, None),
         replies[0] if replies else next(empty_replies, None),
     )
 
@@ -153,19 +145,30 @@ def _unknown(record: dict[str, Any], expected: str) -> InputError:
     return InputError(f"its fields are {found}, and it needs {expected}")
 
 
-def _holds_messages(value: Any) -> bool:
-    return isinstance(value, list) or is_message(value)
-
-
 def _prompt(fields: Fields, key: str) -> list[Message]:
     value = fields[key]
-    if key in CONVERSATION_KEYS or _holds_messages(value):
+    if key in CONVERSATION_KEYS or holds_messages(value):
         return messages_of(value, key)
     if _is_open_transcript(value):
         return transcript_messages(value.rstrip())[:-1]
-    keys = dict.fromkeys([key, *_DETAIL_KEYS])
-    parts = (text_of(fields.get(part), part) for part in keys)
-    return [message("user", "\n".join(filter(None, parts)))]
+    # An instruction is often the same in every record, and the question what it applies to.
+    questions = given(fields, QUESTION_KEYS)[:1] if key == "instruction" else []
+    keys = dict.fromkeys([key, *questions, *DETAIL_KEYS])
+    text, *parts = (text_of(fields.get(part), part) for part in keys)
+    if key == "prompt" and first(fields, ("instruction", *QUESTION_KEYS)):
+        # Then it was put together from the other fields.
+        parts = [part for part in parts if part not in text]
+    return [message("user", "\n".join(filter(None, [text, *parts])))]
+
+
+def _whole_prompt(fields: Fields, key: str) -> list[Message]:
+    history, prompt = history_of(fields.get("history")), _prompt(fields, key)
+    turns = [entry for entry in prompt if entry["role"] != "system"]
+    if history and turns[: len(history)] != history:
+        opening = prompt[:1] if prompt and prompt[0]["role"] == "system" else []
+        prompt = opening + history + prompt[len(opening) :]
+    check_no_other_prompt(fields, prompt, key)
+    return prompt
 
 
 def _is_open_transcript(value: Any) -> bool:
@@ -177,24 +180,11 @@ def _is_open_transcript(value: Any) -> bool:
 
 
 def _reply(fields: Fields, key: str, prompt_key: str) -> list[Message]:
-    if _holds_messages(fields[key]):
+    if holds_messages(fields[key]):
         return messages_of(fields[key], key)
     text = text_of(fields[key], key)
     is_continued = _is_open_transcript(fields[prompt_key])
     return [message("assistant", text.removeprefix(" ") if is_continued else text)]
-
-
-def _history(fields: Fields) -> list[Message]:
-    turns = structure_of(fields.get("history"), "history") or []
-    if not isinstance(turns, list) or any(map(is_message, turns)):
-        return messages_of(turns, "history")
-    messages: list[Message] = []
-    for index, turn in enumerate(turns):
-        if not isinstance(turn, list) or len(turn) != 2:
-            raise InputError(f"history[{index}] is {turn!r:.60}, not [prompt, reply]")
-        texts = (text_of(text, f"history[{index}]") for text in turn)
-        messages += map(message, ("user", "assistant"), texts, strict=True)
-    return messages
 
 
 def _whole_conversations(
@@ -202,15 +192,15 @@ def _whole_conversations(
 ) -> list[list[Message]] | None:
     """Both sides of a pair, if each holds its own prompt."""
     values = [fields[key] for key in keys]
-    if all(map(_holds_messages, values)):
+    if all(map(holds_messages, values)):
         sides = list(map(messages_of, values, keys, strict=True))
         if not prompt_key:
             return sides
         if not all(side and side[0]["role"] != "assistant" for side in sides):
             return None
         # A prompt beside them usually repeats their start, but may be a system message.
-        given = _prompt(fields, prompt_key) if _holds_messages(fields[prompt_key]) else []
-        return sides if not given or given[0] in sides[0] else [given + side for side in sides]
+        start = _prompt(fields, prompt_key) if holds_messages(fields[prompt_key]) else []
+        return sides if not start or start[0] in sides[0] else [start + side for side in sides]
     if all(isinstance(value, str) and is_transcript(value) for value in values):
         return list(map(transcript_messages, values))
     if prompt_key:
@@ -227,11 +217,13 @@ def _whole_conversations(
 
 
 def _example(fields: Fields, prompt: list[Message], endings: list[list[Message]]) -> Example:
-    key = _first(fields, _SYSTEM_KEYS)
-    opening = prompt or endings[0]
-    has_system = bool(opening) and opening[0]["role"] == "system"
-    if key and not has_system:
-        prompt = [message("system", text_of(fields[key], key)), *prompt]
-    key = _first(fields, TOOL_KEYS)
-    tools = tools_of(fields[key], key) if key else []
+    for key in given(fields, SYSTEM_KEYS):
+        text, opening = text_of(fields[key], key), prompt or endings[0]
+        if not opening or opening[0]["role"] != "system":
+            prompt = [message("system", text), *prompt]
+        elif text.strip() not in opening[0]["content"]:
+            raise InputError(f"{key} differs from the record's other system message; remove one")
+    tools: list[Tool] = []
+    for key in given(fields, TOOL_KEYS):
+        tools += [tool for tool in tools_of(fields[key], key) if tool not in tools]
     return Example([linked(prompt + ending) for ending in endings], tools, len(prompt))

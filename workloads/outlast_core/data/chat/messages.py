@@ -23,6 +23,8 @@ _ROLES = {
     **dict.fromkeys(["tool", "observation", "function", "function_response", "ipython"], "tool"),
     **dict.fromkeys(["function_call", "tool_call"], "call"),
 }
+_TEXT_KEYS = ("content", "value", "text")
+CONTENT_KEYS = (*_TEXT_KEYS, "tool_calls", "function_call")
 _REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 _TRANSCRIPT = re.compile(r"\s*Human:.*?\n\nAssistant:", re.DOTALL)
 _SPEAKER = re.compile(r"\n\n(Human|Assistant): ?")
@@ -38,6 +40,10 @@ def common_start(first: str, second: str) -> str:
 
 def is_message(value: Any) -> bool:
     return isinstance(value, dict) and ("role" in value or "from" in value)
+
+
+def holds_messages(value: Any) -> bool:
+    return isinstance(value, list) or is_message(value)
 
 
 def is_missing(value: Any) -> bool:
@@ -72,6 +78,20 @@ def messages_of(value: Any, key: str) -> list[Message]:
     if not isinstance(given, list | None):
         raise InputError(f"{key} is {given!r:.60}, not a list of messages")
     return [_message(entry, f"{key}[{index}]") for index, entry in enumerate(given or [])]
+
+
+def history_of(value: Any) -> list[Message]:
+    """Of Alpaca's [[prompt, reply], ...], or of messages."""
+    turns = structure_of(value, "history") or []
+    if not isinstance(turns, list) or any(map(is_message, turns)):
+        return messages_of(turns, "history")
+    messages: list[Message] = []
+    for index, turn in enumerate(turns):
+        if not isinstance(turn, list) or len(turn) != 2:
+            raise InputError(f"history[{index}] is {turn!r:.60}, not [prompt, reply]")
+        texts = (text_of(text, f"history[{index}]") for text in turn)
+        messages += map(message, ("user", "assistant"), texts, strict=True)
+    return messages
 
 
 def is_transcript(text: str) -> bool:
@@ -129,11 +149,11 @@ def _message(given: Any, key: str) -> Message:
     role = _ROLES.get(name.strip().lower()) if isinstance(name, str) else None
     if role is None:
         raise InputError(f"{key} has the role {name!r:.40}; use system, user, assistant or tool")
-    content = next((given[k] for k in ("content", "value", "text") if k in given), None)
+    content = next((given[k] for k in _TEXT_KEYS if given.get(k) not in (None, "")), "")
     calls = given.get("tool_calls") or given.get("function_call")
     if role == "call":
         role, content, calls = "assistant", "", content
-    elif given.keys().isdisjoint(("content", "value", "text", "tool_calls", "function_call")):
+    elif given.keys().isdisjoint(CONTENT_KEYS):
         raise InputError(f"{key} has no content (found: {', '.join(map(repr, given)):.200})")
     if (
         role == "tool"
@@ -157,9 +177,9 @@ def _reply_fields(given: dict[str, Any], calls: Any, key: str) -> Message:
     if reasoning := next((given[name] for name in _REASONING_KEYS if given.get(name)), None):
         fields["reasoning_content"] = fields["thinking"] = text_of(reasoning, f"{key}.reasoning")
     weight = given.get("weight")
-    if weight not in (None, 0, 1):
+    if not is_missing(weight) and weight not in (0, 1, "0", "1"):
         raise InputError(f"{key}.weight is {weight!r:.40}; use 0 to leave the reply out, or 1")
-    if weight == 0:
+    if weight in (0, "0"):
         fields["weight"] = 0
     return fields
 

@@ -51,7 +51,8 @@ class _Server:
         return _bounded([[text]], example)
 
     def _sample(self, example: Example) -> Answer:
-        return _bounded(self._formatter.sample(example), example)
+        texts, is_whole = self._formatter.sample(example)
+        return _bounded(texts, example) | {"whole": is_whole}
 
     def _answer(self, work: Callable[[], Answer], messages: int) -> None:
         # The timer counts CPU time, so a busy machine changes no result. Its signal kills.

@@ -15,6 +15,7 @@ from outlast_core.data.chat.template import Template
 _MARK = "\ud801"
 _ANCHOR = re.compile(f"{_MARK}(\\d+){_MARK}")
 _UNIT = re.compile(r"<[^<>\s]*>|\[[^\[\]\s]*\]|\w+|.", re.DOTALL)
+_TAG = re.compile(r"</?\w+>")
 _WORD = re.compile(r"\w+")
 
 
@@ -84,6 +85,22 @@ def _without_anchors(text: str) -> tuple[str, dict[int, int]]:
         place += len(before)
         places[int(number)] = place
     return "".join(parts[::2]), places
+
+
+def is_whole(text: str, reply: Message) -> bool:
+    """Whether `text` has every word of the reply. Templates rewrite tags and white space."""
+    names = " ".join(call["function"]["name"] for call in reply.get("tool_calls", ()))
+    parts = reply["content"], reply.get("reasoning_content", ""), names
+    return all(part.strip() in text or _has_words(text, _TAG.sub(" ", part)) for part in parts)
+
+
+def _has_words(text: str, part: str) -> bool:
+    at = 0
+    for word in _WORD.findall(part):
+        if (at := text.find(word, at)) < 0:
+            return False
+        at += len(word)
+    return True
 
 
 def _holds(text: str, reply: Message) -> bool:

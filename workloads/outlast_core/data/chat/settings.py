@@ -52,16 +52,19 @@ def read_settings(
 
 
 def _template(folder: str, config: dict[str, Any]) -> str | None:
-    given: Any = config.get("chat_template")
-    if default := _text(folder, "chat_template.jinja"):
-        for_tools = _text(folder, "additional_chat_templates/tool_use.jinja")
-        return _either(default, for_tools)
-    given = given or _object(folder, "chat_template.json").get("chat_template")
-    if isinstance(given, str | None):
-        return given
+    given: Any = (
+        _text(folder, "chat_template.jinja")
+        or config.get("chat_template")
+        or _object(folder, "chat_template.json").get("chat_template")
+    )
+    if not given:
+        return None
+    for_tools = _text(folder, "additional_chat_templates/tool_use.jinja")
+    if isinstance(given, str):
+        return _either(given, for_tools)
     try:
         named = given if isinstance(given, dict) else {t["name"]: t["template"] for t in given}
-        return _either(named["default"] + "", named.get("tool_use"))
+        return _either(named["default"] + "", for_tools or named.get("tool_use"))
     except KeyError, TypeError, AttributeError:
         raise InputError(
             f"{folder} has no default chat template; repair it, or set spec.model.chatTemplate"
