@@ -870,7 +870,7 @@ spec:
                   cut:
                     additionalProperties:
                       type: integer
-                    description: Those that lost their end to the sequence length, by reason.
+                    description: Those cut by the sequence length or the template, by reason.
                     type: object
                 required:
                 - samples

@@ -33,7 +33,7 @@ class RecordCounts(Record):
     dropped: dict[str, int] = {}
     """Training and validation records that give no sample, by reason."""
     cut: dict[str, int] = {}
-    """Those that lost their end to the sequence length, by reason."""
+    """Those cut by the sequence length or the template, by reason."""
 
     def __str__(self) -> str:
         parts = [f"{self.samples:,} training samples"]

@@ -48,7 +48,7 @@ class Readings(Record):
     dropped_records: dict[str, int] = {}
     """Records of a fine-tuning job's data that give no sample."""
     cut_records: dict[str, int] = {}
-    """Those that lost their end to the sequence length."""
+    """Those cut by the sequence length or the template."""
     spare_nodes: int | None = None
     """Nodes that are ready and do not train."""
     attempt: int | None = None
