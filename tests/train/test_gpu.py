@@ -12,7 +12,7 @@ from torch.nn import functional
 
 from outlast_train.engine.self_test import check_arithmetic
 from outlast_train.model import kernels
-from outlast_train.parallel.waiting import waits_for_peers
+from outlast_train.parallel.waiting import waiting, waits_for_peers
 from outlast_train.state.shared_file import SharedFile
 from tests.train.jobs import (
     MODEL,
@@ -105,10 +105,11 @@ def test_a_sound_gpu_passes_its_self_test():
     check_arithmetic(torch.device("cuda"))
 
 
-def waiting_while_rank_1_hangs(where):
+def waiting_while_rank_1_hangs(where, queued):
     """As another thread sees it, once neither rank's host can go on."""
     values, seen = torch.ones(8, device="cuda"), []
     torch.cuda._sleep(1)
+    values.add_(1)
     dist.all_reduce(values)
     values.sum().item()
     watcher = threading.Timer(1, lambda: seen.append(waits_for_peers()))
@@ -118,11 +119,16 @@ def waiting_while_rank_1_hangs(where):
         time.sleep(1)
     elif dist.get_rank() == 1:
         torch.cuda._sleep(6 * 10**9)
-    dist.all_reduce(values)
+    with waiting():
+        dist.all_reduce(values)
+    for _ in range(queued):
+        values.add_(1)
     values.sum().item()
     return seen
 
 
+@pytest.mark.parametrize("queued", [0, 5000], ids=["idle", "launch queue full"])
 @pytest.mark.parametrize("where", ["host", "device"])
-def test_the_rank_that_hangs_is_the_one_that_does_not_wait(where):
-    assert on_ranks(2, waiting_while_rank_1_hangs, where, backend="nccl") == [[True], [False]]
+def test_the_rank_that_hangs_is_the_one_that_does_not_wait(where, queued):
+    seen = on_ranks(2, waiting_while_rank_1_hangs, where, queued, backend="nccl")
+    assert seen == [[True], [False]]

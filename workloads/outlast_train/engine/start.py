@@ -90,7 +90,7 @@ def _together(stage: Stage) -> Iterator[None]:
         raise failure
 
 
-@waiting
+@waiting()
 def _first_failure(own: Exception | None, device: torch.device) -> Exception | None:
     """Tells all ranks of one's failure, which they would otherwise take for a lost node."""
     nobody = dist.get_world_size()

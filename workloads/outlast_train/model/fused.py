@@ -6,10 +6,15 @@ None is compiled for a number of tokens, so a new layout or batch seldom compile
 # A kernel's annotations are Triton's to read, not mypy's.
 # mypy: disable-error-code="no-untyped-def,untyped-decorator"
 
+import os
+
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+
+# Triton warns until this is chosen, and its default is to change.
+os.environ.setdefault("TRITON_DEFAULT_FP_FUSION", "1")
 
 _BLOCK = 2048
 

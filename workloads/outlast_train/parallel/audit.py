@@ -94,7 +94,7 @@ class Audit:
         return [float(value) for value in np.where(not_finite, np.nan, positive - negative)]
 
 
-@waiting
+@waiting()
 def _all_reduce(values: Tensor) -> NDArray[np.float64]:
     if dist.get_world_size() > 1:
         dist.all_reduce(values)

@@ -9,15 +9,17 @@ from torch import Tensor
 from torch.distributed.fsdp._fully_shard._fsdp_api import AllGather, Comm, ReduceScatter
 
 from outlast_train.parallel.audit import Audit
+from outlast_train.parallel.waiting import waiting
 
 
+@waiting()
 def all_gather(result: Tensor, own: Tensor, group: dist.ProcessGroup) -> None:
-    # torch 2.13 deprecates the names that 2.11 has.
-    getattr(dist, "all_gather_single", dist.all_gather_into_tensor)(result, own, group=group)
+    dist.all_gather_single(result, own, group=group)
 
 
+@waiting()
 def reduce_scatter(result: Tensor, terms: Tensor, group: dist.ProcessGroup) -> None:
-    getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)(result, terms, group=group)
+    dist.reduce_scatter_single(result, terms, group=group)
 
 
 class _Audited(Comm):

@@ -1,6 +1,5 @@
 """A rank's process groups."""
 
-import os
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import cast
@@ -10,6 +9,7 @@ import torch.distributed as dist
 
 from outlast_core.planning.layout import Layout
 from outlast_train.parallel.pieces import Place
+from outlast_train.parallel.waiting import waiting
 
 # Lost nodes are found by heartbeat. This ends only a hang among live ones, and must outlast the
 # slowest rank's load of a checkpoint.
@@ -31,8 +31,6 @@ def join_world(store: dist.Store, rank: int, size: int, gpu: int | None) -> torc
     device = None if gpu is None else torch.device("cuda", gpu)
     if device:
         torch.cuda.set_device(device)
-        # So that torch's flight recorder tells a collective that has begun from a queued one.
-        os.environ["TORCH_NCCL_ENABLE_TIMING"] = "1"
     dist.init_process_group(
         "nccl" if device else "gloo",
         store=store,
@@ -60,5 +58,6 @@ def form_groups(layout: Layout, device: torch.device) -> Groups:
     groups = Groups(Place.of(dist.get_rank(), layout), along(0), along(1), along(2))
     if groups.stages is not None:
         # NCCL needs all members in a group's first operation, and a send involves only two.
-        dist.all_reduce(torch.zeros(1, device=device), group=groups.stages)
+        with waiting():
+            dist.all_reduce(torch.zeros(1, device=device), group=groups.stages)
     return groups

@@ -83,9 +83,9 @@ class _Link:
             stage.audit.received(tensor)
         return tensor
 
-    @waiting
     def flush(self) -> None:
         if self._waiting:
-            for work in dist.batch_isend_irecv(self._waiting):
-                work.wait()
+            with waiting():
+                for work in dist.batch_isend_irecv(self._waiting):
+                    work.wait()
             self._waiting = []

@@ -43,7 +43,7 @@ class Stage:
             self._sum_between_ends(gradients.get(EMBEDDING))
         return gradients
 
-    @waiting
+    @waiting()
     def _sum_between_ends(self, gradient: Tensor | None) -> None:
         """The first and the last stage each hold a tied embedding, and take the same step."""
         if gradient is None or not gradient.numel():

@@ -15,6 +15,7 @@ from outlast_train.model.decoder import Decoder, FeedForward, Norm
 from outlast_train.model.vocabulary import Embedding, Head, VocabularyShare
 from outlast_train.parallel.collectives import all_gather, reduce_scatter
 from outlast_train.parallel.pieces import peer_share
+from outlast_train.parallel.waiting import waiting
 
 
 def split_dim(name: str, parameter: Tensor) -> int | None:
@@ -59,6 +60,7 @@ def split_among_peers(decoder: Decoder, group: dist.ProcessGroup) -> None:
     def scatter(_module: nn.Module, _inputs: tuple[Any, ...], output: Tensor) -> Any:
         return _Exchange.apply(output, group, False)
 
+    @waiting()
     def combine(tensor: Tensor, how: Literal["max", "sum"]) -> None:
         dist.all_reduce(tensor, dist.ReduceOp.MAX if how == "max" else dist.ReduceOp.SUM, group)
 
@@ -78,5 +80,6 @@ def sum_among_peers(gradients: list[Tensor], group: dist.ProcessGroup) -> None:
     sizes = [len(gradient) for gradient in gradients]
     if any(sizes):
         total = torch.cat(gradients)
-        dist.all_reduce(total, group=group)
+        with waiting():
+            dist.all_reduce(total, group=group)
         torch._foreach_copy_(gradients, total.split(sizes))

@@ -1,36 +1,49 @@
 """Tells a rank that waits for the others from one that they wait for."""
 
-import json
 import sys
 import threading
 import traceback
-from collections.abc import Callable
-from types import CodeType
-from typing import Any
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
 
 import torch
 from torch.distributed import distributed_c10d
 
-_WAITING: set[CodeType] = set()
+
+@dataclass
+class _Exchange:
+    has_begun: Callable[[], bool]
+    has_ended: Callable[[], bool] = lambda: False
 
 
-def waiting[Function: Callable[..., Any]](function: Function) -> Function:
-    """Marks a function that waits for other ranks outside torch's own Python functions."""
-    _WAITING.add(function.__code__)
-    return function
+_EXCHANGES: deque[_Exchange] = deque()
+
+
+@contextmanager
+def waiting() -> Iterator[None]:
+    """Marks a collective or a transfer."""
+    while _EXCHANGES and _EXCHANGES[0].has_ended():
+        _EXCHANGES.popleft()
+    _EXCHANGES.append(exchange := _Exchange(_this_point()))
+    try:
+        yield
+    finally:
+        exchange.has_ended = _this_point()
 
 
 def waits_for_peers() -> bool:
     """Whether this rank is in a collective, a transfer or the forming of a group."""
     innermost = sys._current_frames()[threading.main_thread().ident or 0]
-    codes = {frame.f_code for frame, _line in traceback.walk_stack(innermost)}
-    if any(code.co_filename == distributed_c10d.__file__ for code in codes):
-        return True
-    # The host only queues a GPU's work, so where it stands says nothing of where the GPU does.
-    return _gpu_is_in_a_collective() if torch.cuda.is_initialized() else bool(codes & _WAITING)
+    files = {frame.f_code.co_filename for frame, _line in traceback.walk_stack(innermost)}
+    return distributed_c10d.__file__ in files or any(
+        exchange.has_begun() and not exchange.has_ended() for exchange in _EXCHANGES.copy()
+    )
 
 
-def _gpu_is_in_a_collective() -> bool:
-    dump = torch._C._distributed_c10d._dump_nccl_trace_json  # type: ignore[attr-defined]
-    entries = json.loads(dump(includeCollectives=True, onlyActive=True)).get("entries", [])
-    return any(entry["state"] == "started" for entry in entries)
+def _this_point() -> Callable[[], bool]:
+    """Says whether the device has got this far. The host only queues a GPU's work."""
+    if torch.cuda.is_initialized():
+        return torch.cuda.current_stream().record_event().query
+    return lambda: True
