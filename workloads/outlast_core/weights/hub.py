@@ -31,6 +31,12 @@ def look_up(uri: str) -> tuple[str, str, list[str]]:
     return HUB_SCHEME + name, info.sha, [file.rfilename for file in info.siblings or ()]
 
 
+def is_offline() -> bool:
+    from huggingface_hub import constants
+
+    return bool(constants.HF_HUB_OFFLINE)
+
+
 def fetch(uri: str, commit: str, name: str, on_bytes: Callable[[], None] = lambda: None) -> str:
     """A file's path in this machine's cache, which its processes fill once between them.
 

@@ -88,6 +88,8 @@ def _pin_hub(given: str) -> Pinned:
     uri, commit, names = hub.look_up(given)
     if CONFIG_NAME not in names:
         raise _not_a_model(uri, names)
+    if hub.is_offline() and set(names).isdisjoint(ENTRY_NAMES):
+        raise InputError(f"the weights of {uri} are not in the cache, and HF_HUB_OFFLINE is set")
     paths = [hub.fetch(uri, commit, name) for name in _DESCRIPTIONS if name in names]
     folder = os.path.dirname(paths[0])
     model, stop_ids, generation = _describe(folder, names, uri)
