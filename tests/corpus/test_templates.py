@@ -164,6 +164,18 @@ def test_tools_go_to_a_template_that_knows_them(tmp_path):
         assert '«f{"a": 1}!<|call|>»' in text_of(encoder, TOOL_CHAT)
 
 
+@pytest.mark.parametrize("template", [CHATML, WITH_TOOLS])
+def test_tools_and_results_that_are_text_already_are_not_wrapped_again(tmp_path, template):
+    listing = system(f"Tools are in <tools></tools>.\n<tools>\n{json.dumps([TOOL])}\n</tools>")
+    start = [listing, user("Q"), reply("<tool_call>{}</tool_call>")]
+    tagged = "\n".join(f"<tool_response>\n{text}\n</tool_response>" for text in "RS")
+    hermes = [*start, {"role": "tool", "content": tagged}, reply("A")]
+    bare = [*start, *({"role": "tool", "content": text} for text in "RS"), reply("A")]
+    with chat_encoder(tmp_path, template) as encoder:
+        assert text_of(encoder, {"messages": hermes, "tools": [TOOL]}) == text_of(encoder, bare)
+        assert "other" in text_of(encoder, {"messages": hermes, "tools": [{"name": "other"}]})
+
+
 def test_what_a_template_would_lose_is_written_as_text(tmp_path):
     template = (
         "{% for m in messages %}{% if m.role == 'system' %}{{ raise_exception('No system') }}"

@@ -93,6 +93,7 @@ class Formatter:
     ) -> tuple[list[Message], list[Tool]]:
         """Copies, in which the template loses nothing and every reply has a stop token."""
         dialect = self._dialect
+        messages, tools = spelling.with_bare_results(messages), spelling.unlisted(tools, messages)
         if tools and not dialect.writes_tools:
             messages, tools = spelling.with_tools_as_text(messages, tools), []
         if not dialect.call_stop:

@@ -1,6 +1,7 @@
 """Writes as plain text what a template would leave out. Tools take the form of Hermes and Qwen."""
 
 import json
+import re
 from itertools import groupby
 from typing import Any
 
@@ -11,6 +12,28 @@ _TOOLS_PROMPT = """You may call these functions:
 {}
 </tools>
 To call one, write a JSON object with its "name" and "arguments" in <tool_call></tool_call>."""
+_LISTING = re.compile(r"<tools>((?:(?!</?tools>).)*+)</tools>", re.DOTALL)
+_NAME = re.compile(r"""["']name["']\s*:\s*["']([^"']+)["']""")
+_RESULT = re.compile(
+    r"<tool_response>\n?((?:(?!</?tool_response>).)*?)\n?</tool_response>", re.DOTALL
+)
+
+
+def unlisted(tools: list[Tool], messages: list[Message]) -> list[Tool]:
+    """Those that no system message lists already, as those of Hermes's data do."""
+    system = "".join(entry["content"] for entry in messages if entry["role"] == "system")
+    names = _NAME.findall("".join(_LISTING.findall(system)))
+    return [tool for tool in tools if tool["function"]["name"] not in names]
+
+
+def with_bare_results(messages: list[Message]) -> list[Message]:
+    """Without the tags of Hermes's data, in which one turn holds all the results."""
+    bare = []
+    for entry in messages:
+        parts = _RESULT.split(entry["content"]) if entry["role"] == "tool" else []
+        is_tagged = len(parts) > 1 and not "".join(parts[::2]).strip()
+        bare += [{**entry, "content": text} for text in parts[1::2]] if is_tagged else [entry]
+    return bare
 
 
 def with_tools_as_text(messages: list[Message], tools: list[Tool]) -> list[Message]:
