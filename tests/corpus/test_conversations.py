@@ -130,13 +130,25 @@ def test_drops_and_cuts_are_counted_and_nothing_left_is_an_error(tmp_path):
         prepare(tmp_path / "other", source, length=8)
 
 
-def test_fields_that_are_not_read_are_named(tmp_path):
-    records = [{"problem": "Q", "Passage": "P", "solution": "So A", "answer": "A"}]
+WORKED = {"problem": "Q", "Passage": "P", "solution": "So A", "answer": "A"}
+
+
+@pytest.mark.parametrize(
+    ("records", "names"),
+    [
+        ([WORKED], "'Passage', 'answer'"),
+        ([WORKED, {**WORKED, "solution": ""}], "'Passage', 'answer' (in 1 of them)"),
+        ([{"messages": [user("Q"), reply("A")], "answer": "B"}], "'answer'"),
+        ([{"instruction": "Q", "input": "", "output": "A", "prompt": "### Q"}], "'prompt'"),
+        ([{"question": "Q", "system": "S", "answer": "A"}], ""),
+    ],
+)
+def test_fields_that_are_not_read_are_named(tmp_path, records, names):
     pq.write_table(pa.Table.from_pylist(records), tmp_path / "a.parquet")
     for source in tmp_path / "a.parquet", put(tmp_path / "a.jsonl", lines(records)):
         said = []
         conversations.list_conversations(spec(tmp_path / "out", source), said.append)
-        assert said[-1].endswith("these fields are not read: 'Passage', 'answer'")
+        assert "".join(said).partition("these fields are not read: ")[2] == names
 
 
 @pytest.mark.parametrize(

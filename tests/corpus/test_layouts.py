@@ -17,7 +17,7 @@ from outlast_api.errors import InputError
 from outlast_core.data import json_records
 from outlast_core.data.chat import examples
 from outlast_core.data.chat.examples import read_entries, read_prompts
-from outlast_core.data.chat.layouts import Example, conversation_of, pair_of
+from outlast_core.data.chat.layouts import Example, conversation_of, pair_of, prompt_of
 from tests.corpus.chats import lines, reply, system, user
 from tests.corpus.jobs import put
 
@@ -76,6 +76,10 @@ CONVERSATIONS = {
     "capitals": {"Messages ": CHAT},
     "copies": {"messages": CHAT, "prompt": Q1, "response": A2, "system": "Be brief."},
     "history": {"messages": [CHAT[0], *CHAT[3:]], "history": [[Q1, A1]]},
+    "history apart": {"prompt": [CHAT[0], CHAT[3]], "history": [[Q1, A1]], "completion": A2},
+    "history twice": {"prompt": CHAT[:-1], "history": CHAT[:3], "completion": A2},
+    "references": {"messages": CHAT, "problem": Q1, "solution": "Greet.", "answer": "Hello"},
+    "first reply": {"conversations": sharegpt(CHAT), "instruction": Q1, "response": A1},
 }
 PAIRS = {
     "explicit": {"prompt": CHAT[:-1], "chosen": [reply(A2)], "rejected": [reply(BAD)]},
@@ -175,11 +179,51 @@ def test_parquet_adds_no_keys_to_a_calls_arguments():
         *({"messages": [user("Q\nC")], key: "42"} for key in ("response", "completion", "output")),
         {"instruction": "Q", "context": "C", "response": "42"},
         {"instruction": "Q", "input": "C", "output": "42", "prompt": "### Instruction: Q ..."},
+        {"instruction": "Q\nC", "response": "42", "prompt": "### Q\nC\n### 42"},
+        {"instruction": "Q\nC", "question": "Q\nC", "output": "42"},
+        {"instruction": "Q\nC", "question": "C", "response": "42"},
+        {"instruction": "Q", "question": "C", "input": "C", "context": "C", "output": "42"},
+        {"prompt": "Q\nC", "input": "Q\nC", "completion": "42"},
+        {"Context": "Q\nC", "Response": "42"},
+        {"question": "Q\nC", "solution": "42", "answer": "forty-two"},
+        {"prompt": "Q\nC", "response": "42", "answer": "forty-two"},
+        {"question": "Q\nC", "output": "42", "response": "42"},
+        {"problem": "Q\nC", "solution": "", "answer": "42"},
         {"instruction": "Q\nC", "input": float("nan"), "output": "42", "history": None},
     ],
 )
 def test_a_prompt_and_its_reply(record):
     assert conversation_of(record) == Example([[user("Q\nC"), reply("42")]], [], 1)
+
+
+@pytest.mark.parametrize(
+    ("asked", "prompt"),
+    [
+        ({"prompt": "Q", "input": "Q"}, "Q"),
+        ({"prompt": "Answer: What is 2 + 2?", "input": "What is 2 + 2?"}, "Answer: What is 2 + 2?"),
+        ({"instruction": "Is 2 above this?", "input": "2"}, "Is 2 above this?\n2"),
+        ({"instruction": "Q", "prompt": "### Q ### A"}, "Q"),
+        ({"context": [user("Q")]}, "Q"),
+        ({"input": json.dumps([user("Q")])}, "Q"),
+    ],
+)
+def test_a_prompt_is_the_same_for_every_use(asked, prompt):
+    assert prompt_of(asked).conversations == [[user(prompt)]]
+    chats = [[user(prompt), reply(text)] for text in "AB"]
+    assert conversation_of({**asked, "response": "A"}).conversations == chats[:1]
+    assert pair_of({**asked, "chosen": "A", "rejected": "B"}).conversations == chats
+
+
+def test_a_prompt_alone_needs_no_reply():
+    record = {"question": "Q", "solution": "A", "response": "B", "output": '[{"role": "user", "c'}
+    assert prompt_of(record).conversations == [[user("Q")]]
+
+
+@pytest.mark.parametrize("name", FILES)
+def test_no_prompt_is_guessed_beside_unread_messages(name):
+    record = {"trajectory": sharegpt([user("Q")]), "chosen": "Step 1: A", "rejected": "Step 1: B"}
+    with pytest.raises(InputError, match="'trajectory' holds messages"):
+        read(name, FILES[name]([record]), pair_of)
 
 
 @pytest.mark.parametrize(
@@ -216,6 +260,7 @@ def test_a_weight_as_tables_write_it(weight, fields):
         [("Q", "A"), ('"Hi" he said', '"Yes"'), ("Q", "A")],
         [('"open', "A"), ('a 5" nail', "B")],
         [('Say "hi"', '"Hi"')],
+        [("Empty?", '""'), ("Quote it", '"it"'), ('Say "hi"', "hi")],
     ],
 )
 def test_a_tsv_may_have_bare_quotes_or_those_of_csv(rows):
@@ -236,10 +281,14 @@ def test_plain_strings_share_their_prompt():
 
 
 def test_a_reply_that_looks_like_json_stays_text():
-    texts = '[{"role": "admin", "content": 1}]', '{"name": "Ann", "role": "user"}'
+    request = json.dumps({"model": "x", "messages": [user("Hi")]})
+    texts = '[{"role": "admin", "content": 1}]', request, json.dumps(reply("Hi")), request[14:-4]
     for name, text in product(FILES, texts):
         (example,) = read(name, FILES[name]([{"prompt": "Q", "completion": text}]))
         assert example.conversations == [[user("Q"), reply(text)]]
+    chats = [[user(request), reply(request)], [user(request), reply("B")]]
+    assert conversation_of({"input": request, "output": request}).conversations == chats[:1]
+    assert pair_of({"prompt": request, "chosen": request, "rejected": "B"}).conversations == chats
 
 
 def test_messages_as_numpy_prints_them():
@@ -274,7 +323,7 @@ WRONG = {
     ),
     "fields": ("a.jsonl", '{"text": "x"}', "line 1: its fields are 'text', and it needs messages"),
     "pair": ("a.jsonl", lines([PAIRS["alpaca"]]), "line 1: .*pairs are for a DPOJob"),
-    "two replies": ("a.jsonl", '{"query": "", "answer": "a", "response": "b"}', "line 1: both"),
+    "two replies": ("a.jsonl", '{"query": "", "output": "a", "response": "b"}', "line 1: both"),
     "number": ("a.jsonl", '{"prompt": "Q", "completion": 1.50}', "line 1: completion is 1.5, not"),
     "history": ("a.jsonl", '{"prompt": "", "output": "", "history": [["a"]]}', "line 1: history"),
     "weight": ("a.jsonl", lines([{"messages": [reply("A", weight=0.5)]}]), "line 1: .*weight"),

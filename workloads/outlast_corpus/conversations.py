@@ -13,11 +13,11 @@ from outlast_api.model_spec import ModelSpec
 from outlast_api.training_spec import SAMPLE_NAMES
 from outlast_core.data import files
 from outlast_core.data.chat.encoder import ChatEncoder, Result
-from outlast_core.data.chat.examples import Entry, check_name, field_names, read_entries
-from outlast_core.data.chat.fields import unread
+from outlast_core.data.chat.examples import Entry, check_name, read_entries
 from outlast_core.data.chat.layouts import conversation_of, pair_of
 from outlast_core.data.chat.outcomes import CUTS, MEANINGS
 from outlast_core.data.chat.stored import STORED_TYPE, stored_form
+from outlast_core.data.chat.unread import unread_remark
 from outlast_core.data.prepared import Part, PreparedData, PreparedSource, Tally
 from outlast_core.planning.resolve import resolve_model
 from outlast_core.weights.pinning import Pinned
@@ -36,7 +36,7 @@ from outlast_corpus.tokenise import tokenise
 CHUNK_BYTES = 2**18
 CHUNK_RECORDS = 512
 # Raise it when the same files would give other chunks or tokens.
-_REVISION = 2
+_REVISION = 3
 _LAYOUTS = {"sft": conversation_of, "dpo": pair_of}
 
 
@@ -83,10 +83,9 @@ def list_conversations(spec: JobSpec, progress: Progress) -> list[Listed]:
                 where = f"{source.path}.uri: {source.source.uri}"
                 raise InputError(f"{where} is empty; add records, or remove the source")
         with files.first_reading(f"{source.path}.uri"):
-            names = unread(field_names(next(iter(source.listing.texts))), spec.objective == "dpo")
-        if names:
-            listed = ", ".join(f"{name!r:.60}" for name in names[:20])
-            progress(f"{source.source.name or source.path}: these fields are not read: {listed}")
+            remark = unread_remark(next(iter(source.listing.texts)), _LAYOUTS[spec.objective])
+        if remark:
+            progress(f"{source.source.name or source.path}: {remark}")
     return sources
 
 

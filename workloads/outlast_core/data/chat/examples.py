@@ -6,13 +6,13 @@ from typing import IO, Any, NamedTuple
 
 from outlast_api.errors import InputError
 from outlast_core.data.chat.csv_records import csv_records
-from outlast_core.data.chat.fields import KEYS, key_of
+from outlast_core.data.chat.fields import CONVERSATION_KEYS, KEYS, PROMPT_KEYS, key_of
 from outlast_core.data.chat.layouts import Example, prompt_of
 from outlast_core.data.chat.messages import Message, Tool
 from outlast_core.data.files import reading
 from outlast_core.data.formats import format_of, is_csv
 from outlast_core.data.json_records import json_records
-from outlast_core.data.parquet import as_text, parquet_columns, parquet_rows
+from outlast_core.data.parquet import as_text, parquet_rows
 from outlast_core.data.unpacking import naming_damage
 
 # `tokenizers` needs about a hundred times a text's size in memory.
@@ -42,21 +42,21 @@ def check_name(uri: str) -> None:
 
 
 def read_entries(uri: str, file: IO[bytes], layout: Layout) -> Iterator[Entry]:
+    return (entry for _, _, entry in read_records(uri, file, layout))
+
+
+def read_records(
+    uri: str, file: IO[bytes], layout: Layout
+) -> Iterator[tuple[dict[str, Any], Example, Entry]]:
+    """Each as it is written, as it is understood, and as it is passed on."""
     check_name(uri)
     for place, record in naming_damage(uri, _records(uri, file)):
         try:
-            entry = Entry(place, serialised(layout(record)))
+            example = layout(record)
+            entry = Entry(place, serialised(example))
         except InputError as error:
             raise InputError(f"{place}: {error}") from None
-        yield entry
-
-
-def field_names(uri: str) -> list[str]:
-    """Those of the first record, which `read_entries` has accepted."""
-    with reading(uri) as file:
-        if format_of(uri) == "parquet":
-            return parquet_columns(uri, file)
-        return next((list(record) for _, record in _records(uri, file)), [])
+        yield record, example, entry
 
 
 def read_prompts(uri: str) -> Iterator[Prompt]:
@@ -71,7 +71,8 @@ def read_prompts(uri: str) -> Iterator[Prompt]:
 
 def serialised(example: Example) -> bytes:
     try:
-        text = json.dumps(vars(example), ensure_ascii=False)
+        parts = {name: part for name, part in vars(example).items() if name != "keys"}
+        text = json.dumps(parts, ensure_ascii=False)
         if len(text) > len(example.conversations) * MAX_RECORD_CHARACTERS:
             raise InputError(f"it has more than {MAX_RECORD_CHARACTERS:,} characters")
         return text.encode()
@@ -94,9 +95,10 @@ def _records(uri: str, file: IO[bytes]) -> Iterator[tuple[str, Any]]:
 
 
 def _useful_columns(names: list[str]) -> list[str]:
-    """All of them if too few are known, so that the error can list them."""
+    """All of them if too few are known, or no prompt, so that an error can name the others."""
     known = [name for name in names if key_of(name) in KEYS]
-    return known if len(known) > 1 else names
+    has_prompt = any(key_of(name) in (*CONVERSATION_KEYS, *PROMPT_KEYS) for name in known)
+    return known if has_prompt and len(known) > 1 else names
 
 
 def _plain(value: Any) -> Any:

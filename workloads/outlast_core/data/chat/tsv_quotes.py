@@ -30,10 +30,10 @@ def _are_quotes_text(place: str, lines: list[str], tabs: int) -> bool:
     rows = [_cells(line) for line in lines if line.strip()]
     if any(len(row) != tabs + 1 for row in rows):
         return False
-    if any('""' in cell and re.fullmatch(_QUOTED, cell) for row in rows for cell in row):
-        return False
     if not _AS_CSV_IS_WRITTEN.fullmatch("".join(lines)):
         return True
+    if any('""' in cell and re.fullmatch(_QUOTED, cell) for row in rows for cell in row):
+        return False
     raise InputError(
         f"{place}: the quotes in {lines[0].strip()!r:.60} may enclose a cell or be text; if they "
         "enclose cells, put the header's names in quotes too, or else save it as CSV or JSON lines"
