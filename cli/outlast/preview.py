@@ -43,16 +43,18 @@ def preview(
             f"{job_file}: every token of a PretrainJob is a target; nothing to preview"
         )
     require_train_extra()
+    from outlast_core.planning.origin import pin_origin
     from outlast_corpus.preview import chain_encoder, previews
 
     records = None if whole else max(_FIRST_RECORDS, shown)
     progress = partial(typer.echo, err=True)
     for link in links:
-        with chain_encoder(link, progress) as encoder:
+        origin = pin_origin(link.lineage[0].spec)
+        with chain_encoder(link, origin) as encoder:
             if not as_json:
                 stops = " ".join(map(encoder.tokenizer.spelling, encoder.stop_ids))
                 _say(f"{link.job.reference}: targets are in ⟦ ⟧, and a reply stops at {stops}")
-            for found in previews(link, encoder, shown, records, progress):
+            for found in previews(link, origin, encoder, shown, records, progress):
                 if as_json:
                     print(json.dumps({"job": link.job.metadata.name, **_as_json(found, encoder)}))
                 else:

@@ -5,7 +5,10 @@ import json
 from typer.testing import CliRunner
 
 from outlast.main import app
-from tests.corpus.chats import CHATML, lines, prepare, stored, tokenizer_folder
+from outlast_core.weights.config import trained_positions
+from outlast_core.weights.pinning import pin_weights
+from outlast_corpus.prepare import prepare_data
+from tests.corpus.chats import CHATML, lines, prepare, spec, stored, tokenizer_folder
 from tests.corpus.jobs import put
 
 RECORDS = [{"prompt": "one \x1b[2J", "completion": "two"}, {"prompt": "one", "completion": ""}]
@@ -13,10 +16,10 @@ RECORDS = [{"prompt": "one \x1b[2J", "completion": "two"}, {"prompt": "one", "co
 
 def job(kind, model, source):
     name = kind.lower()
-    spec = {"model": model, "data": {"sources": [{"uri": source}]}, "output": name}
-    spec |= {"training": {"steps": 1}}
+    body = {"model": model, "data": {"sources": [{"uri": source}]}, "output": name}
+    body |= {"training": {"steps": 1}}
     head = {"apiVersion": "training.outlast.dev/v1alpha1", "kind": kind}
-    return json.dumps({**head, "metadata": {"name": name}, "spec": spec})
+    return json.dumps({**head, "metadata": {"name": name}, "spec": body})
 
 
 def after(kind):
@@ -51,7 +54,7 @@ def test_a_chain_is_previewed_before_it_has_run_and_nothing_is_written(tmp_path)
     assert "nothing to preview" in str(refused.exception)
 
 
-def test_a_length_past_the_models_context_is_remarked_on(tmp_path):
+def test_a_sample_past_the_models_context_is_remarked_on(tmp_path):
     folder = tokenizer_folder(tmp_path / "model")
     sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 1, "vocab_size": 320}
     put(
@@ -59,12 +62,15 @@ def test_a_length_past_the_models_context_is_remarked_on(tmp_path):
         json.dumps({"model_type": "llama", "num_hidden_layers": 1, **sizes}),
     )
     put(tmp_path / "model/model.safetensors", "")
-    put(tmp_path / "a.jsonl", lines(RECORDS))
     path = str(put(tmp_path / "job.yaml", job("SFTJob", {"weights": folder}, "a.jsonl")))
-    for length in 2048, 2049:
+    for size, length, positions in (9, 4096, 2048), (3000, 2048, 2048), (3000, 2049, 2049):
+        source = put(tmp_path / "a.jsonl", lines([{"prompt": "Q", "completion": "x" * size}]))
         arguments = ["preview", path, f"--set=spec.data.sequenceLength={length}"]
         said = CliRunner().invoke(app, arguments, catch_exceptions=False).stderr
-        assert ("max_position_embeddings is 2,048" in said) == (length > 2048)
+        assert ("max_position_embeddings is 2,048" in said) == (positions > 2048)
+        tuning = spec(tmp_path / f"{length}", source, model={"weights": folder}, length=length)
+        origin = pin_weights(folder)
+        assert trained_positions(origin.model, prepare_data(tuning, print, origin)) == positions
 
 
 def test_a_model_pretrained_from_scratch_hands_on_no_template(tmp_path):

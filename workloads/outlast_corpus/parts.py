@@ -196,6 +196,7 @@ def _write_shard(job: PartJob, output: str, prefix: str, encoded: Iterator[Encod
         prefix=prefix,
         tokens=tokens,
         samples=None if chunk.samples is None else samples,
+        longest=None if chunk.samples is None else int(lengths.max()),
         bin=files.with_digest(files.current_version(f"{uri}.bin"), digest.hexdigest()),
         idx=files.with_digest(
             files.current_version(f"{uri}.idx"), files.new_hash(index).hexdigest()

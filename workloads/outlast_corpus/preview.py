@@ -10,8 +10,8 @@ from outlast_api.chains import Link
 from outlast_core.data.chat.encoder import ChatEncoder
 from outlast_core.data.prepared import Tally
 from outlast_core.data.samples import Conversation, Sample
-from outlast_core.planning.origin import pin_origin
 from outlast_core.weights.config import length_warning
+from outlast_core.weights.pinning import Pinned
 from outlast_corpus.conversations import (
     chunks,
     entries_of,
@@ -35,12 +35,9 @@ class Preview:
     tally: Tally = field(default_factory=Tally)
 
 
-def chain_encoder(link: Link, progress: Progress) -> ChatEncoder:
+def chain_encoder(link: Link, origin: Pinned | None) -> ChatEncoder:
     """Each job hands its tokenizer and template on, so the earlier ones need not have run."""
     *earlier, last = (job.spec for job in link.lineage)
-    origin = pin_origin(link.lineage[0].spec)
-    if origin and (warning := length_warning(origin.model, last.data.sequence_length)):
-        progress(warning)
     inherited = inherited_from(origin)
     with TemporaryDirectory() as scratch:
         for spec in earlier:
@@ -53,10 +50,15 @@ def chain_encoder(link: Link, progress: Progress) -> ChatEncoder:
 
 
 def previews(
-    link: Link, encoder: ChatEncoder, shown: int, records: int | None, progress: Progress
+    link: Link,
+    origin: Pinned | None,
+    encoder: ChatEncoder,
+    shown: int,
+    records: int | None,
+    progress: Progress,
 ) -> Iterator[Preview]:
     """Counts the first `records` of each source, or all."""
-    spec = link.job.spec
+    spec, longest = link.job.spec, 0
     for source in list_conversations(spec, progress):
         preview = Preview(source)
         with closing(entries_of(source, spec)) as entries:
@@ -72,7 +74,11 @@ def previews(
                 preview.tokens += sum(len(each.tokens) for each in conversations)
                 preview.targets += sum(int(each.is_target.sum()) for each in conversations)
                 preview.tally += tally_of(chunk, results)
+                if source.source in spec.data.sources:
+                    longest = max([longest, *(len(each.tokens) for each in conversations)])
         yield preview
+    if origin and (warning := length_warning(origin.model, longest)):
+        progress(warning)
 
 
 def runs(conversation: Conversation, encoder: ChatEncoder) -> list[tuple[str, bool]]:

@@ -52,7 +52,7 @@ class Progress:
     def prepared(self, job: ResolvedJob) -> None:
         self.steps, self.parameters = job.training.steps, job.model.parameters
         self.objective = job.objective
-        if warning := length_warning(job.model, job.data.sequence_length):
+        if warning := length_warning(job.model, job.data.longest):
             self.announce("SequencesTooLong", warning, warning=True)
         if job.objective == "pretrain":
             return

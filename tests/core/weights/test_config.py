@@ -49,7 +49,7 @@ QWEN3 = config("qwen3", 28, 1024, 16, 8, 3072, 151936, head_dim=128, rope_scalin
 def test_published_shapes_have_their_sizes_and_survive_an_export(settings, count):
     model = architecture_of(settings)
     assert model.parameters == count
-    assert architecture_of(config_of(model, 16)) == model
+    assert architecture_of(config_of(model, model.max_positions)) == model
 
 
 def test_versions_4_and_5_say_the_same():
@@ -57,7 +57,7 @@ def test_versions_4_and_5_say_the_same():
     new = architecture_of(LLAMA | {"rope_parameters": SCALING | {"rope_theta": 500000.0}})
     assert old == new
     assert (old.rope_base, old.rope_scaling) == (500000, Llama3Scaling(**SCALING))
-    assert architecture_of(config_of(old, 16)) == old
+    assert architecture_of(config_of(old, old.max_positions)) == old
     oldest = architecture_of(LLAMA | {"rope_scaling": {"type": "linear", "factor": 4}})
     assert (oldest.rope_base, oldest.rope_scaling.factor) == (10000, 4)
 
@@ -123,4 +123,4 @@ def test_any_value_gives_a_model_or_a_message(base, name, value):
         model = architecture_of(base | {name: value})
     except InputError:
         return
-    assert architecture_of(config_of(model, 1)) == model
+    assert architecture_of(config_of(model, model.max_positions)) == model

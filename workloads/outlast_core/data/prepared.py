@@ -37,6 +37,8 @@ class Shard(Record):
     idx: Version
     samples: int | None = None
     """How many conversations or pairs it holds. None for text, which is cut into samples."""
+    longest: int | None = None
+    """The tokens in its longest conversation. None for text."""
 
     @property
     def is_own(self) -> bool:
@@ -110,6 +112,12 @@ class PreparedData(Record):
     def samples(self) -> int:
         """The samples of all training sources: one epoch."""
         return sum(source.samples(self.sequence_length) for source in self.sources)
+
+    @property
+    def longest(self) -> int:
+        """The tokens in the longest sequence that is trained on."""
+        lengths = [shard.longest for source in self.sources for shard in source.shards]
+        return max((n or self.sequence_length for n in lengths), default=self.sequence_length)
 
     @property
     def dropped(self) -> dict[str, int]:

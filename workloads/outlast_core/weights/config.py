@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, cast
 
 from outlast_api.architecture import Architecture, Family, LinearScaling, Llama3Scaling
 from outlast_api.errors import InputError
+from outlast_core.data.prepared import PreparedData
 
 
 class _Family(NamedTuple):
@@ -207,17 +208,23 @@ def check_window(model: Architecture, sequence_length: int) -> None:
         )
 
 
-def length_warning(model: Architecture, sequence_length: int) -> str | None:
+def length_warning(model: Architecture, longest: int) -> str | None:
     """No error, since this is how a model's context is extended."""
-    if not model.max_positions or sequence_length <= model.max_positions:
+    if not model.max_positions or longest <= model.max_positions:
         return None
     return (
-        f"spec.data.sequenceLength is {sequence_length:,}, and the model's max_position_embeddings "
-        f"is {model.max_positions:,}; lower it, unless this job is to extend the model's context"
+        f"the longest sample has {longest:,} tokens, and the model's max_position_embeddings is "
+        f"{model.max_positions:,}; set spec.data.sequenceLength to that, unless this job is to "
+        "extend the model's context"
     )
 
 
-def config_of(model: Architecture, sequence_length: int) -> dict[str, Any]:
+def trained_positions(model: Architecture, data: PreparedData) -> int:
+    """The context of a job's result. Only samples that go past a model's own extend it."""
+    return max(model.max_positions, data.longest) if model.max_positions else data.sequence_length
+
+
+def config_of(model: Architecture, positions: int) -> dict[str, Any]:
     """In the form of `transformers` 4, which version 5 and vLLM read too."""
     scaling = model.rope_scaling
     config = {
@@ -234,7 +241,7 @@ def config_of(model: Architecture, sequence_length: int) -> dict[str, Any]:
         "rope_scaling": scaling.model_dump(by_alias=False) if scaling else None,
         "rms_norm_eps": model.norm_epsilon,
         "initializer_range": model.init_std,
-        "max_position_embeddings": max(model.max_positions or 0, sequence_length),
+        "max_position_embeddings": positions,
         "hidden_act": "silu",
         "tie_word_embeddings": model.tied_embeddings,
     }

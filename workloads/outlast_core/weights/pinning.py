@@ -20,7 +20,7 @@ from outlast_core.data.files import (
 )
 from outlast_core.output.manifest import MANIFEST_NAME
 from outlast_core.weights import hub
-from outlast_core.weights.config import architecture_of
+from outlast_core.weights.config import architecture_of, trained_positions
 from outlast_core.weights.documents import (
     CONFIG_NAME,
     ENTRY_NAMES,
@@ -122,8 +122,7 @@ def _pin_checkpoint(uri: str) -> Pinned:
     source = WeightsSource(
         kind="checkpoint", uri=uri, entry=MANIFEST_NAME, versions=versions, generation=generation
     )
-    positions = max(job.model.max_positions or 0, job.data.sequence_length)
-    model = job.model.model_copy(update={"max_positions": positions})
+    model = job.model.model_copy(update={"max_positions": trained_positions(job.model, job.data)})
     return Pinned(model, source, storage.join(output, "tokenizer"), tuple(stop_ids_of(job)))
 
 

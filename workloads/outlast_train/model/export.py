@@ -11,7 +11,7 @@ from torch import Tensor
 
 from outlast_core import storage
 from outlast_core.planning.resolved import ResolvedJob
-from outlast_core.weights.config import config_of
+from outlast_core.weights.config import config_of, trained_positions
 from outlast_core.weights.documents import CONFIG_NAME, GENERATION_CONFIG_NAME, INDEX_NAME
 from outlast_core.weights.outputs import stop_ids_of
 from outlast_train.model.decoder import DTYPES, parameter_shapes
@@ -111,7 +111,7 @@ def _descriptions(
         "bos_token_id": tokenizer.begin_id if tokenizer else None,
         "eos_token_id": stops if len(stops) > 1 else end,
     }
-    config = config_of(job.model, job.data.sequence_length)
+    config = config_of(job.model, trained_positions(job.model, job.data))
     sampling = job.weights.generation if job.weights else {}
     dtype_name = str(dtype).removeprefix("torch.")
     return {
