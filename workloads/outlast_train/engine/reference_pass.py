@@ -23,6 +23,7 @@ from outlast_train.engine.vitals import excused
 from outlast_train.model.micro_batch import on_device
 from outlast_train.objectives.dpo import dpo_loss
 from outlast_train.parallel.pipeline import run_passes
+from outlast_train.parallel.waiting import waiting
 
 # A fault undoes no more than the longer of these, and a pass of ten hours leaves 350 files.
 SAVE_SECONDS = 2.0
@@ -85,7 +86,8 @@ class _Pass:
         message = on_device(np.append(self._reference.log_odds, step), stage.device)
         if dist.get_rank() == source:
             stage.audit.sent(message, dist.get_world_size())
-        dist.broadcast(message, source)
+        with waiting():
+            dist.broadcast(message, source)
         stage.audit.received(message)
         checked_sum(stage, message[:0], "the reference's broadcast")
         values = message.cpu().numpy()

@@ -5,6 +5,7 @@ from typing import cast
 import torch
 from torch import Tensor
 from torch.nn import functional
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.varlen import varlen_attn
 
 from outlast_api.architecture import Architecture
@@ -71,7 +72,9 @@ def _flash_in_documents(query: Tensor, key: Tensor, value: Tensor, documents: Do
     """The kernel aligns a document's last query with its last key."""
     queries, keys = documents.queries, documents.keys
     spans = queries.bounds, keys.bounds, max(queries.sizes), max(keys.sizes)
-    return cast(Tensor, varlen_attn(query, key, value, *spans, window_size=(-1, 0)))
+    # torch would choose cuDNN for some rows, which builds a plan for each new shape.
+    with sdpa_kernel(SDPBackend.FLASH_ATTENTION):
+        return cast(Tensor, varlen_attn(query, key, value, *spans, window_size=(-1, 0)))
 
 
 def _attend_in_each_document(

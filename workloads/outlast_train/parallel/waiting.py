@@ -45,5 +45,7 @@ def waits_for_peers() -> bool:
 def _this_point() -> Callable[[], bool]:
     """Says whether the device has got this far. The host only queues a GPU's work."""
     if torch.cuda.is_initialized():
-        return torch.cuda.current_stream().record_event().query
+        event = torch.cuda.Event()
+        event.record()
+        return event.query
     return lambda: True
