@@ -1,8 +1,7 @@
 """Plans layouts, and leaner ones once memory has run out."""
 
 import contextlib
-import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 from outlast_core.planning.devices import Device
 from outlast_core.planning.memory import USABLE_SHARE
@@ -15,7 +14,7 @@ _RELAXATION = 1.25
 class Layouts:
     def __init__(self, plan: Callable[[int, Device], Plan]) -> None:
         self._plan = plan
-        self._too_much = math.inf
+        self._too_much: set[int] = set()
         self._known: dict[tuple[int, Device], Plan | NothingFitsError] = {}
 
     def plan(self, nodes: int, device: Device) -> Plan | NothingFitsError:
@@ -25,7 +24,7 @@ class Layouts:
 
     def ran_out(self, plan: Plan, device: Device) -> bool:
         """Returns whether there is a leaner layout for the same nodes."""
-        self._too_much = min(self._too_much, plan.memory_bytes)
+        self._too_much.add(plan.memory_bytes)
         self._known.clear()
         leaner = self.plan(plan.nodes, device)
         return isinstance(leaner, Plan) and leaner.memory_bytes < plan.memory_bytes
@@ -40,11 +39,11 @@ class Layouts:
         except NothingFitsError as refusal:
             return refusal
 
-    def _limits(self, usable: float) -> Iterator[float]:
-        """They rise again, since something else may have taken the memory that was missing."""
-        if self._too_much < math.inf:
-            yield min(_CLEARLY_LEANER * self._too_much, usable)
-        limit = self._too_much - 1
-        while limit < usable:
-            yield limit
-            limit *= _RELAXATION
+    def _limits(self, usable: float) -> list[float]:
+        """Below each size that ran out. They rise again, since fewer nodes each need more, and
+        something else may have taken the memory that was missing."""
+        limits = [limit for size in self._too_much for limit in (_CLEARLY_LEANER * size, size - 1)]
+        relaxed: float = min(self._too_much, default=usable)
+        while (relaxed := relaxed * _RELAXATION) < usable:
+            limits.append(relaxed)
+        return sorted(limit for limit in limits if limit < usable)
