@@ -3,6 +3,7 @@
 import signal
 import time
 from dataclasses import dataclass
+from itertools import pairwise
 
 from tests.runtime.local_run import alive, send
 
@@ -129,8 +130,12 @@ class InRollback:
 
 def strike_the_end(run, random, faults):
     """Lets the job run out, through faults in its last step, its last save and its export."""
-    for fault in faults:
-        fault.arm(run, random, from_step=0 if fault.moment == "export" else run.steps)
+    faults[0].arm(run, random, from_step=run.steps)
     run.board.set(crawl_after=run.steps)
-    for fault in faults:
+    for fault, following in pairwise(faults):
+        run.sprung(fault.moment)
+        # The other ranks of this attempt go on for a moment, and must not spring the next trap.
+        from_step = 0 if following.moment == "export" else run.steps
+        following.arm(run, random, from_step=from_step, formed_after=time.time())
         fault.strike(run)
+    faults[-1].strike(run)

@@ -4,6 +4,7 @@ Moments: form, load, forward, totals and gradients (two collectives), update, sa
 """
 
 import functools
+import math
 import os
 import time
 from importlib import import_module
@@ -44,17 +45,18 @@ class _Rank:
     def __init__(self):
         self.board = Switchboard.of_this_run()
         self.node = os.environ.get("OUTLAST_NODE", "under torchrun")
-        self.rank, self.size = 0, 1
+        self.rank, self.size, self.formed = 0, 1, math.inf
         self.step = 0
         """The last that this process has updated."""
         self.computing = self.poisoned = False
         self.slowness = None
 
     def reach(self, moment):
-        return self.board.reach(moment, self.rank, self.size, self.step)
+        return self.board.reach(moment, self.rank, self.size, self.step, self.formed)
 
     def form(self, form, *arguments, **options):
         self.rank, self.size = options["rank"], options["world_size"]
+        self.formed = time.time()
         self.board.record("form", rank=self.rank, size=self.size)
         self.reach("form")
         return form(*arguments, **options)

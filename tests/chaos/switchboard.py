@@ -5,6 +5,7 @@ in the first process that gets there. The *trace* is what those processes saw.
 """
 
 import json
+import math
 import os
 import time
 from collections import Counter
@@ -40,7 +41,7 @@ class Switchboard:
         self._write("rules", self.rules | rules)
 
     def arm(self, moment, effect="pause", **conditions):
-        """The conditions are `node`, `place` (a rank, modulo their number) and `from_step`."""
+        """Conditions: `node`, `place` (a rank, modulo the size), `from_step`, `formed_after`."""
         self.times_armed[moment] += 1
         self._write(f"armed-{moment}", {"effect": effect, **conditions})
 
@@ -61,12 +62,12 @@ class Switchboard:
         with self._trace.open("a") as file:
             file.write(json.dumps({"kind": kind, "time": time.time(), **who, **facts}) + "\n")
 
-    def reach(self, moment, rank=0, size=1, step=0):
+    def reach(self, moment, rank=0, size=1, step=0, formed=math.inf):
         """Returns the effect of the trap that this process has sprung, if any."""
         trap, node = self._read(f"armed-{moment}"), os.environ.get("OUTLAST_NODE")
         if not trap or trap.get("node", node) != node:
             return None
-        if step < trap.get("from_step", 0):
+        if step < trap.get("from_step", 0) or formed < trap.get("formed_after", 0):
             return None
         immune = self.rules.get("immune")
         if node == immune if immune else trap.get("place", rank) % size != rank:
