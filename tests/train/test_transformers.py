@@ -82,7 +82,7 @@ def test_parts_export_bf16_shards_band_by_band(tmp_path, trained, monkeypatch):
         if key.startswith("weight/")
     }
     torch.testing.assert_close(dict(load_llama(tmp_path).state_dict()), weights, rtol=0, atol=0)
-    with pytest.raises(InputError, match=r"has no tokenizer\.json"):
+    with pytest.raises(InputError, match=r"model needs a tokenizer\.json"):
         complete(str(tmp_path / "model"), "w1", 1, 0, 0)
 
 
