@@ -6,7 +6,6 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
-from outlast_operator.merging import merge
 from tests.waiting import wait_until
 
 HERE = Path(__file__).parent
@@ -52,15 +51,13 @@ def install_chart(registry):
         "env": [{"name": name, "value": value} for name, value in quiet.items()],
         "resources": {"requests": {"cpu": "100m", "memory": "256Mi"}},
     }
-    # The nodes share this machine's cores, and each worker would start a thread for every one.
-    one_core = merge(container, {"resources": {"limits": {"cpu": "1"}}})
     values = {
         "image": {"registry": registry},
         "startTimeout": "8s",
         "operator": {"nodeSelector": SAFE_NODE},
         "pods": {
             "head": {"spec": {"containers": [container], "nodeSelector": SAFE_NODE}},
-            "worker": {"spec": {"containers": [one_core]}},
+            "worker": {"spec": {"containers": [container]}},
         },
     }
     chart = ROOT / "helm/outlast"

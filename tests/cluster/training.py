@@ -10,9 +10,11 @@ from outlast_api.launch import METRICS_PORT
 from outlast_operator.merging import merge
 from tests.cluster.kubectl import run
 from tests.jobs import assert_same_result, write_job
-from tests.operator.jobs import job
+from tests.operator.jobs import container, job
 
 COMPARED_STEPS = 20
+# The nodes share this machine's cores, and with no limit each worker starts a thread for every one.
+PODS = {"credentialsSecret": "s3", "worker": container(resources={"limits": {"cpu": "1"}})}
 # As a GPU job has by default. Otherwise a lost worker is replaced on a node that is left.
 ONE_WORKER_A_NODE = {
     "podAntiAffinity": {
@@ -40,7 +42,7 @@ def text_job(bucket, name, steps, **changes):
             "schedule": {"type": "constant", "warmupSteps": 0},
         },
         "output": f"{bucket}/runs/{name}",
-        "pods": {"credentialsSecret": "s3"},
+        "pods": PODS,
     }
     return job(name, **merge(spec, changes))
 
