@@ -636,6 +636,13 @@ spec:
                     pattern: ^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$
                     type: string
                     description: The service account of every pod, for a cloud's workload identity.
+                  gang:
+                    enum:
+                    - volcano
+                    - coscheduling
+                    - none
+                    type: string
+                    description: "A scheduler that places the workers that the job needs all at once, or none of them. Default: the chart's, else none."
                   head:
                     description: Any part of the head's pod, merged over the chart's defaults.
                     properties:
@@ -714,6 +721,30 @@ spec:
                       annotations: {}
                       labels: {}
                     spec: {}
+              backoffLimit:
+                maximum: 100
+                minimum: 0
+                type: integer
+                description: "How often to try again, with no new step in between, after an error of the job's own. Lost nodes and evicted pods never count. Default: 2 for errors in training, and 3 for pods that exit."
+              suspend:
+                description: On Kubernetes, save the job and free its pods, until this is false again.
+                type: boolean
+                default: false
+              activeDeadlineSeconds:
+                maximum: 1000000000
+                minimum: 0
+                type: integer
+                description: On Kubernetes, save and fail the job once it has had workers for this long in all.
+              ttlSecondsAfterFinished:
+                maximum: 1000000000
+                minimum: 0
+                type: integer
+                description: On Kubernetes, delete the job this long after it has succeeded or failed. Its output stays.
+              retry:
+                description: On Kubernetes, raise this to run a failed job again, from its newest checkpoint.
+                minimum: 0
+                type: integer
+                default: 0
             required:
             - model
             - data
@@ -931,6 +962,13 @@ spec:
                         pattern: ^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$
                         type: string
                         description: The service account of every pod, for a cloud's workload identity.
+                      gang:
+                        enum:
+                        - volcano
+                        - coscheduling
+                        - none
+                        type: string
+                        description: "A scheduler that places the workers that the job needs all at once, or none of them. Default: the chart's, else none."
                       head:
                         description: Any part of the head's pod, merged over the chart's defaults.
                         properties:

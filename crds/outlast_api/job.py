@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, ClassVar, Literal, Self, cast
 
-from pydantic import ConfigDict, Field, model_validator
+from pydantic import ConfigDict, Field, StrictBool, model_validator
 
 from outlast_api.architecture import Architecture
 from outlast_api.data_spec import DataSpec
@@ -27,6 +27,7 @@ ONLY_FOR_TUNING = "only an SFTJob or a DPOJob takes this; remove it"
 
 Recompute = Literal["none", "selective", "full"]
 SpikeAnswer = Literal["rollBack", "replay", "alert"]
+Seconds = Annotated[Natural, Field(le=10**9)]
 
 
 class NodesSpec(Section):
@@ -123,6 +124,19 @@ class JobSpec(Section):
     """What the job does about faults by itself."""
     pods: PodsSpec = PodsSpec.model_construct()
     """The job's pods on Kubernetes. `outlast run` ignores this."""
+    backoff_limit: Annotated[Natural, Field(le=100)] | None = None
+    """How often to try again, with no new step in between, after an error of the job's own. Lost
+    nodes and evicted pods never count. Default: 2 for errors in training, and 3 for pods that
+    exit."""
+    suspend: StrictBool = False
+    """On Kubernetes, save the job and free its pods, until this is false again."""
+    active_deadline_seconds: Seconds | None = None
+    """On Kubernetes, save and fail the job once it has had workers for this long in all."""
+    ttl_seconds_after_finished: Seconds | None = None
+    """On Kubernetes, delete the job this long after it has succeeded or failed. Its output
+    stays."""
+    retry: Natural = 0
+    """On Kubernetes, raise this to run a failed job again, from its newest checkpoint."""
 
     def sizes_split_by_tp(self, model: Architecture | None = None) -> dict[str, int]:
         """The sizes that the tensor parallel degree must divide, by field name."""

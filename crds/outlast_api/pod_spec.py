@@ -1,6 +1,6 @@
 """`spec.pods`: what only a job on Kubernetes needs."""
 
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
@@ -60,6 +60,9 @@ class PodsSpec(Section):
     as AWS_ACCESS_KEY_ID, AWS_SECRET_ACCESS_KEY and AWS_ENDPOINT_URL."""
     service_account_name: ObjectName | None = None
     """The service account of every pod, for a cloud's workload identity."""
+    gang: Literal["volcano", "coscheduling", "none"] | None = None
+    """A scheduler that places the workers that the job needs all at once, or none of them.
+    Default: the chart's, else none."""
     head: PodTemplate = PodTemplate.model_construct()
     """Any part of the head's pod, merged over the chart's defaults."""
     worker: PodTemplate = PodTemplate.model_construct()

@@ -53,6 +53,9 @@ class ClusterView(Record):
     """Nodes known to be dead, whose silence the supervisor need not wait out."""
     quarantined: list[Quarantine] = []
     """As last reported. A new supervisor takes them over from the first view that it gets."""
+    places: dict[str, list[str]] = {}
+    """Where each machine is, from the widest domain to the narrowest, such as zone and rack. All
+    lists have one length, with "" for a domain that is not known."""
     suspend: bool = False
     """Save, and end as Suspended."""
 
@@ -84,6 +87,12 @@ class Report(Record):
     """All that are in force. One may be lifted early, when the job cannot go on without it."""
     nodes_unneeded: bool = False
     """The job has long had too few nodes to train, and its state is stored, so they may go."""
+    nodes_needed: int | None = None
+    """While the job waits for nodes, the fewest that it can train on, if that is known."""
+    transport: str | None = None
+    """What the collectives between nodes go through, such as NCCL/IB, NCCL/Socket or gloo."""
+    seconds_left: float | None = None
+    """Of training, at the present speed."""
     dp: int | None = None
     tp: int | None = None
     pp: int | None = None

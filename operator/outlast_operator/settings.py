@@ -14,5 +14,9 @@ class OperatorSettings(Section):
     """Those of the operator's pod, which each job's NetworkPolicy lets in."""
     pods: PodsSpec
     """What a job's `spec.pods` is merged over."""
+    watched_namespaces: list[Text] = []
+    """Those whose jobs it runs. Empty for all."""
+    topology_labels: list[Text] = []
+    """The labels that say where a Node is, from the widest domain to the narrowest."""
     start_timeout: Duration
     """How long a new job's head may be unable to start before the job fails."""
