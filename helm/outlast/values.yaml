@@ -12,6 +12,25 @@ operator:
   tolerations: []
   imagePullSecrets: []
 
+# The namespaces whose jobs the operator runs. They must exist. Empty for all.
+watchedNamespaces: []
+
+# The labels that say where a Node is, from the widest domain to the narrowest. A label that no
+# Node has costs nothing.
+topologyLabels:
+  - topology.kubernetes.io/zone
+  # EKS
+  - topology.k8s.aws/network-node-layer-1
+  - topology.k8s.aws/network-node-layer-2
+  - topology.k8s.aws/network-node-layer-3
+  # GKE
+  - cloud.google.com/gce-topology-block
+  - cloud.google.com/gce-topology-subblock
+  # NVIDIA Topograph
+  - network.topology.nvidia.com/core
+  - network.topology.nvidia.com/spine
+  - network.topology.nvidia.com/leaf
+
 # How long a new job's head may be unable to start (a missing image or Secret) before the job fails.
 startTimeout: 10m
 

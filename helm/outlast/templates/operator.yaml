@@ -3,6 +3,8 @@
   "namespace" .Release.Namespace
   "labels" (include "outlast.selectorLabels" . | fromYaml)
   "startTimeout" .Values.startTimeout
+  "watchedNamespaces" (.Values.watchedNamespaces | default list)
+  "topologyLabels" (.Values.topologyLabels | default list)
   "pods" (merge (deepCopy (.Values.pods | default dict)) (dict "image" $image)) }}
 apiVersion: apps/v1
 kind: Deployment
