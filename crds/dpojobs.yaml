@@ -524,6 +524,11 @@ spec:
                 maxLength: 4096
                 minLength: 1
                 type: string
+              tokenCache:
+                maxLength: 4096
+                minLength: 1
+                type: string
+                description: "A folder where jobs note which tokens their outputs hold, so that a later job copies them instead of tokenising again, or `none`. Default: `.outlast-tokens` beside the output, and the user's own cache folder."
               nodes:
                 description: The machines to train on. They change the speed, never the result.
                 properties:

@@ -21,6 +21,7 @@ from outlast_api.training_spec import (
 GROUP = "training.outlast.dev"
 VERSION = "v1alpha1"
 MAX_NODES = 4096
+NO_TOKEN_CACHE = "none"
 
 ONLY_FOR_PRETRAINING = "only a PretrainJob takes this; remove it"
 ONLY_FOR_TUNING = "only an SFTJob or a DPOJob takes this; remove it"
@@ -114,6 +115,10 @@ class JobSpec(Section):
     output: Location
     """The folder for checkpoints, history and the finished model, as a path or any fsspec URI.
     A relative path starts at the job file's folder."""
+    token_cache: Location | None = None
+    """A folder where jobs note which tokens their outputs hold, so that a later job copies them
+    instead of tokenising again, or `none`. Default: `.outlast-tokens` beside the output, and the
+    user's own cache folder."""
     nodes: NodesSpec = NodesSpec.model_construct()
     """The machines to train on. They change the speed, never the result."""
     parallelism: ParallelismSpec = ParallelismSpec.model_construct()

@@ -9,7 +9,7 @@ from typing import Any
 from outlast_api.chains import Link, link_jobs
 from outlast_api.data_spec import Source
 from outlast_api.errors import InputError
-from outlast_api.job import GROUP, KINDS, Job, JobSpec
+from outlast_api.job import GROUP, KINDS, NO_TOKEN_CACHE, Job, JobSpec
 from outlast_api.model_spec import BYTE_TOKENIZER
 from outlast_api.overrides import apply_override
 from outlast_api.validation import parse_job
@@ -122,8 +122,12 @@ def _anchor(spec: JobSpec, folder: str) -> JobSpec:
         tokenizer = _absolute(tokenizer, folder, "spec.model.tokenizer")
     if weights:
         weights = _absolute(weights, folder, "spec.model.weights")
+    cache = spec.token_cache
+    if cache and cache != NO_TOKEN_CACHE:
+        cache = _absolute(cache, folder, "spec.tokenCache")
     return spec.model_copy(
         update={
+            "token_cache": cache,
             "model": spec.model.model_copy(update={"tokenizer": tokenizer, "weights": weights}),
             "data": spec.data.model_copy(update=data),
             "output": _absolute(spec.output, folder, "spec.output"),
