@@ -7,6 +7,8 @@ job's state is saved. A supervisor whose job has ended keeps answering until the
 from collections.abc import Mapping
 from typing import Self
 
+from pydantic import ConfigDict
+
 from outlast_api.schema import Record
 
 SUPERVISOR_MODULE = "outlast_runtime.supervisor"
@@ -24,6 +26,9 @@ def variable(setting: str) -> str:
 
 
 class Settings(Record):
+    # An error would quote the token.
+    model_config = ConfigDict(hide_input_in_errors=True)
+
     token: str
     """The job's secret, for Outlast's ports and for Ray."""
     address: str

@@ -8,8 +8,10 @@ import random
 import aiohttp
 
 from outlast_api.launch import NodeSettings
+from outlast_api.redaction import without_secrets
 from outlast_runtime import messages, processes
 from outlast_runtime.channel import Channel
+from outlast_runtime.log_capture import LogCapture
 from outlast_runtime.node_duty import NodeDuty
 from outlast_runtime.piece_server import serving_pieces
 
@@ -23,8 +25,8 @@ log = processes.start_logging()
 
 
 class Agent:
-    def __init__(self, settings: NodeSettings) -> None:
-        self._settings = settings
+    def __init__(self, settings: NodeSettings, logs: LogCapture) -> None:
+        self._settings, self._logs = settings, logs
         self._supervisor: Channel | None = None
         self._welcome: messages.Welcome | None = None
         self._failed_starts = 0
@@ -64,7 +66,9 @@ class Agent:
 
     def _send(self, message: messages.Message) -> None:
         if self._supervisor:
-            self._supervisor.send(message)
+            # The head need not know this node's credentials. A snapshot has no prose, and is long.
+            is_long = isinstance(message, messages.Snapshotted)
+            self._supervisor.send(message if is_long else without_secrets(message))
 
     async def _stay_connected(self, server: str) -> None:
         url, query = f"{self._settings.supervisor}/agent", {"node": self._settings.node}
@@ -97,6 +101,8 @@ class Agent:
 
     async def _join(self, supervisor: Channel, welcome: messages.Welcome, server: str) -> None:
         log.info("joined epoch %d as %s", welcome.epoch, self._settings.node)
+        # Only a head that has claimed the output welcomes a node.
+        self._logs.store_in(welcome.output)
         duty, before, self._welcome = self._duty, self._welcome, welcome
         if not before or before.run != welcome.run:
             duty.take_up(welcome)
@@ -137,5 +143,6 @@ class Agent:
 
 
 if __name__ == "__main__":
-    agent = Agent(NodeSettings.from_environment(os.environ))
+    own = NodeSettings.from_environment(os.environ)
+    agent = Agent(own, LogCapture(own.node, own.machine))
     processes.run_service(agent.run, on_termination=agent.leave)

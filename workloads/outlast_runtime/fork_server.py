@@ -129,8 +129,19 @@ def _obey(
     return child
 
 
+def _print_to_agent(settings: WorkerSettings) -> None:
+    """Ray would pass it on by way of the head: late, thinned out, or not at all after a crash."""
+    with socket.socket(socket.AF_UNIX) as link:
+        link.connect(str(settings.log_socket))
+        link.sendall(b"%d\n" % os.getpid())
+        for stream in sys.stdout, sys.stderr:
+            os.dup2(link.fileno(), stream.fileno())
+    faulthandler.enable()
+
+
 def main() -> None:
     settings = WorkerSettings.model_validate_json(os.environ[WorkerSettings.VARIABLE])
+    _print_to_agent(settings)
     messages.prepare()
     # So that a child's garbage collector does not copy every page of the imports.
     gc.freeze()

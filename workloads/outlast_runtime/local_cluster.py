@@ -31,6 +31,7 @@ _NODE_SILENCE_SECONDS = 10.0
 _REJOIN_SECONDS = 120.0
 _START_SECONDS = 300.0
 _REPORT_TIMEOUT_SECONDS = 5.0
+_EXIT_SECONDS = 5.0
 
 
 class LocalClusterError(OutlastError):
@@ -65,10 +66,11 @@ class LocalCluster:
         self._http = urllib.request.build_opener(urllib.request.ProxyHandler({}))
         self._nodes: dict[int, tuple[str, subprocess.Popen[bytes]]] = {}
         self._deadlines: dict[str, float] = {}
+        self._heard: set[str] = set()
         self._nodes_started = self._restarts = self._reference_pairs = 0
         self._highest_step, self._session = 0, ""
         self._checkpoint_seen: int | None = None
-        self.keep_logs = False
+        self._ended = self.keep_logs = False
 
     def __enter__(self) -> Self:
         # Not below TMPDIR, which can be too long for the path of a socket.
@@ -79,7 +81,12 @@ class LocalCluster:
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None
     ) -> None:
-        for process in [self._head, *(process for _, process in self._nodes.values())]:
+        children = [self._head, *(process for _, process in self._nodes.values())]
+        if self._ended:
+            # They store the end of their logs. A node that has no log yet need not be waited for.
+            heard = [child for name, child in self._nodes.values() if name in self._heard]
+            processes.terminate([self._head, *heard], _EXIT_SECONDS)
+        for process in children:
             processes.kill(process)
         for folder in map(self._snapshot_folder, self._nodes):
             shutil.rmtree(folder, ignore_errors=True)
@@ -99,6 +106,7 @@ class LocalCluster:
         if not (report := self._ask(suspend)):
             return None
         self._note_who_is_heard(report)
+        self._ended = report.phase in ENDED
         if report.step > self._highest_step:
             self._highest_step, self._restarts = report.step, 0
         if report.reference_pairs > self._reference_pairs:
@@ -114,6 +122,7 @@ class LocalCluster:
         # Nodes cannot join a new head until it has read the output and started Ray.
         joining = [name for name, _ in self._nodes.values() if report.session != self._session]
         self._session = report.session
+        self._heard.update(report.connected)
         self._deadlines |= dict.fromkeys(joining, now + _REJOIN_SECONDS)
         self._deadlines |= dict.fromkeys(report.connected, now + _NODE_SILENCE_SECONDS)
         self._deadlines["head"] = now + _HEAD_SILENCE_SECONDS
@@ -185,7 +194,6 @@ class LocalCluster:
             "TMPDIR": str(self._folder),
             "GLOO_SOCKET_IFNAME": loopback,
             "NCCL_SOCKET_IFNAME": loopback,
-            "PYTHONUNBUFFERED": "1",
         }
         self._deadlines[name] = time.monotonic() + _START_SECONDS
         with (self._folder / f"{name}.log").open("ab") as log:

@@ -8,8 +8,9 @@ import signal
 import subprocess
 import sys
 import threading
+import time
 import traceback
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import IO, NoReturn
 
@@ -17,6 +18,9 @@ import psutil
 
 _TIED = "OUTLAST_TIED_TO_PARENT"
 _MOST_THREADS = 512
+
+last_duties: list[Callable[[], None]] = []
+"""What `exit_with_descendants` still does, since it skips `atexit`."""
 
 
 def spawn(
@@ -26,7 +30,7 @@ def spawn(
     return subprocess.Popen(
         # -P: a file in the user's working folder must not shadow a library.
         [sys.executable, "-P", "-m", module],
-        env={**os.environ, **environment, _TIED: "1"},
+        env={**os.environ, **environment, _TIED: "1", "PYTHONUNBUFFERED": "1"},
         stdin=subprocess.PIPE,
         stdout=output,
         stderr=output,
@@ -76,10 +80,22 @@ def kill(process: subprocess.Popen[bytes]) -> None:
         process.stdin.close()
 
 
+def terminate(children: Sequence[subprocess.Popen[bytes]], patience: float) -> None:
+    """Asks them all to exit, and waits that many seconds at most."""
+    deadline = time.monotonic() + patience
+    for child in children:
+        child.terminate()
+    for child in children:
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            child.wait(max(deadline - time.monotonic(), 0))
+
+
 def exit_with_descendants(status: int) -> NoReturn:
     """Exits at once, without waiting for threads that are blocked on a store."""
     _kill_all(_descendants(os.getpid()))
     logging.shutdown()
+    for duty in last_duties:
+        duty()
     os._exit(status)
 
 

@@ -21,6 +21,10 @@ class RaySettings(Settings):
     def agent_socket(self) -> Path:
         return self.folder / "agent"
 
+    @property
+    def log_socket(self) -> Path:
+        return self.folder / "prints"
+
 
 def new_folder() -> Path:
     return Path(tempfile.mkdtemp(prefix="ray"))

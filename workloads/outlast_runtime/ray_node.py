@@ -4,11 +4,14 @@ Ray Train restarts all of a run's workers when one dies. With a run for each nod
 one node leaves the others' workers warm.
 """
 
+import contextlib
 import os
 import threading
 import time
 import traceback
 import uuid
+from collections import deque
+from pathlib import Path
 from typing import Any
 
 import ray
@@ -21,6 +24,7 @@ from outlast_runtime.ray_launch import RaySettings
 # Ray's minimum is 75 MiB. No tensor goes through the object store.
 _OBJECT_STORE_BYTES = 80 * 2**20
 _LABEL = "outlast.dev/node"
+_LAST_LINES = 20
 
 
 def start_ray(settings: RaySettings, **parameters: Any) -> Node:
@@ -46,8 +50,15 @@ def start_ray(settings: RaySettings, **parameters: Any) -> Node:
 
 def exit_with_ray(node: Node) -> None:
     # Only these two: with the dashboard off, its process may exit.
-    while not {"gcs_server", "raylet"} & {kind for kind, _ in node.dead_processes()}:
+    while not (dead := {"gcs_server", "raylet"} & {kind for kind, _ in node.dead_processes()}):
         time.sleep(0.2)
+    # Ray's own files are about to be deleted.
+    with contextlib.suppress(OSError):
+        for kind in dead:
+            print(f"Ray's {kind} has died")
+            for file in sorted(Path(node.get_logs_dir_path()).glob(f"{kind}.*")):
+                with file.open(errors="replace") as lines:
+                    print(*deque(lines, _LAST_LINES), sep="", end="")
     processes.exit_with_descendants(1)
 
 

@@ -11,10 +11,12 @@ from functools import partial
 from outlast_api.errors import InputError
 from outlast_api.job import JobSpec
 from outlast_api.launch import HeadSettings
+from outlast_api.redaction import without_secrets
 from outlast_api.report import ClusterView, Phase, Report
 from outlast_api.validation import parse_job
 from outlast_core.output.checks import is_complete
 from outlast_core.output.log import RunLog, SupersededError
+from outlast_core.output.logs import HEAD
 from outlast_core.output.writer import RunWriter
 from outlast_core.policy.coordinator import Coordinator
 from outlast_core.policy.past import read_past
@@ -23,6 +25,7 @@ from outlast_runtime import messages, processes
 from outlast_runtime.channel import Channel
 from outlast_runtime.head_server import serving
 from outlast_runtime.http_service import host_and_port
+from outlast_runtime.log_capture import LogCapture
 from outlast_runtime.preparation import prepare_output, unusable
 from outlast_runtime.progress import Progress
 from outlast_runtime.ray_launch import RayProcess, RaySettings, new_folder
@@ -38,8 +41,8 @@ log = processes.start_logging()
 
 
 class Supervisor:
-    def __init__(self, settings: HeadSettings) -> None:
-        self.settings = settings
+    def __init__(self, settings: HeadSettings, logs: LogCapture) -> None:
+        self.settings, self._logs = settings, logs
         self._session = uuid.uuid4().hex
         self._progress = Progress()
         self._state: tuple[Phase, str, str] = ("Pending", "PreparingData", "")
@@ -65,7 +68,8 @@ class Supervisor:
             self._suspend()
         if self._run:
             self._run.observe(view)
-        return report_of(self._session, self._current_state(), self._progress, self._policy)
+        report = report_of(self._session, self._current_state(), self._progress, self._policy)
+        return without_secrets(report)
 
     def readings(self) -> Readings:
         return readings_of(self._progress, self._policy)
@@ -103,6 +107,7 @@ class Supervisor:
                 return
             claim = partial(RunWriter, run_log, spec.checkpoint.keep)
             writer = await until_stored(claim, self._progress.store_delayed)
+            self._logs.store_in(run_log.output)
             past = await until_stored(partial(read_past, writer), self._progress.store_delayed)
         except (InputError, SupersededError) as error:
             reason = "InvalidInput" if isinstance(error, InputError) else "Superseded"
@@ -164,5 +169,6 @@ class Supervisor:
 
 
 if __name__ == "__main__":
-    supervisor = Supervisor(HeadSettings.from_environment(os.environ))
+    capture = LogCapture(HEAD)
+    supervisor = Supervisor(HeadSettings.from_environment(os.environ), capture)
     processes.run_service(supervisor.serve, on_termination=supervisor.terminate)

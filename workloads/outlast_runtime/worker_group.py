@@ -69,6 +69,7 @@ def keep_fork_server(config: dict[str, str]) -> None:
     gpu = str(ray.get_gpu_ids()[0]) if node.use_gpu else None
     settings = WorkerSettings(
         agent_socket=node.agent_socket,
+        log_socket=node.log_socket,
         device=_describe_gpu(gpu) if gpu else cpu_device(get_system_memory() // sharers),
         gpu_index=os.environ["CUDA_VISIBLE_DEVICES"].split(",").index(gpu) if gpu else None,
         # Ray counts a container's CPU limit, but not the cores that a process is pinned to.

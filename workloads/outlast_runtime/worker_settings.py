@@ -11,6 +11,7 @@ class WorkerSettings(Record):
     VARIABLE: ClassVar[str] = "OUTLAST_WORKER"
 
     agent_socket: Path
+    log_socket: Path
     device: Device
     gpu_index: int | None
     threads: int

@@ -70,7 +70,7 @@ class RunWriter:
             for stray in self._stored() - self.log.checkpoints.keys():
                 if stray.epoch <= self.log.epoch:
                     storage.remove(stray.uri(output))
-            for folder in "log", "history", "model", "checkpoints":
+            for folder in "log", "logs", "history", "model", "checkpoints":
                 storage.remove_drafts(storage.join(output, folder))
 
     def _stored(self) -> set[CheckpointId]:
