@@ -7,6 +7,7 @@ from typing import Self
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
+from outlast_api.redaction import redact
 from outlast_api.report import ENDED, Report
 
 _LINE_SECONDS = 5.0
@@ -38,7 +39,7 @@ class Display:
             self._bar.stop()
 
     def say(self, line: str, warning: bool = False) -> None:
-        self._console.print(line, style="yellow" if warning else None)
+        self._console.print(redact(line), style="yellow" if warning else None)
 
     def show(self, report: Report) -> None:
         if report.session != self._session:

@@ -4,15 +4,20 @@ import sys
 
 import typer
 
+from outlast.errors import exit_status
 from outlast.export import export
 from outlast.generate import generate
 from outlast.history import history
+from outlast.logs import logs
 from outlast.plan import plan
 from outlast.prepare import prepare
 from outlast.preview import preview
 from outlast.run import run
+from outlast.status import status
 from outlast.validate import validate
-from outlast_api.errors import InputError, OutlastError
+from outlast.wait import wait
+from outlast_api.errors import OutlastError
+from outlast_api.redaction import redact
 
 app = typer.Typer(
     help="Train language models through node failures, on one machine or on Kubernetes.",
@@ -21,7 +26,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in run, validate, plan, history, prepare, preview, export, generate:
+for command in run, validate, plan, status, wait, logs, history, prepare, preview, export, generate:
     app.command()(command)
 
 
@@ -29,5 +34,5 @@ def main() -> None:
     try:
         app()
     except OutlastError as error:
-        print(f"error: {error}", file=sys.stderr)
-        sys.exit(2 if isinstance(error, InputError) else 1)
+        print(redact(f"error: {error}"), file=sys.stderr)
+        sys.exit(exit_status(error))

@@ -27,3 +27,10 @@ Overrides = Annotated[
         show_default=False,
     ),
 ]
+Namespace = Annotated[
+    str | None, typer.Option("--namespace", "-n", help="Default: that of the context.")
+]
+Context = Annotated[
+    str | None, typer.Option(help="The kubeconfig's context. Default: its current one.")
+]
+Kubeconfig = Annotated[Path | None, typer.Option(help="Default: $KUBECONFIG, else ~/.kube/config.")]

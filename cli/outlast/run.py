@@ -15,6 +15,7 @@ from outlast_api.chains import Link
 from outlast_api.errors import InputError, OutlastError
 from outlast_api.job import Job
 from outlast_api.jobfile import load_jobs
+from outlast_api.redaction import redact
 from outlast_api.report import ENDED, Report
 
 _POLL_SECONDS = 0.2
@@ -65,7 +66,7 @@ def _check_parents(links: list[Link]) -> None:
 
 def _conclude(job: Job, report: Report) -> None:
     if report.phase == "Succeeded":
-        typer.echo(f"Succeeded: {report.message}. The model is in {job.spec.output}/model")
+        typer.echo(redact(f"Succeeded: {report.message}. The model is in {job.spec.output}/model"))
     elif report.phase == "Suspended":
         typer.echo(f"Stopped: {report.message}. Run the same command to go on.")
         raise typer.Exit(_STOPPED_STATUS)
@@ -92,7 +93,8 @@ def _follow(link: Link, metrics_port: int | None, stop: _StopSignal) -> Report:
         display.show(report)
         if report.reason == "TrainingFailed":
             cluster.keep_logs = True
-            display.say(f"The logs stay in {cluster.log_folder}")
+            output = link.job.spec.output
+            display.say(f"See `outlast logs {output}`. A copy stays in {cluster.log_folder}")
         return report
 
 

@@ -24,7 +24,7 @@ def load_jobs(path: Path, overrides: Sequence[str] = (), only: str | None = None
 
     `only` picks one job, as NAME or KIND/NAME, and keeps the overrides to it. Raises InputError.
     """
-    resources = _job_resources(read_documents(_read(path), str(path)), path)
+    resources = read_resources(path)
     picked = resources if only is None else [_pick(resources, only, path)]
     jobs, wanted = [], set()
     for resource in resources:
@@ -37,6 +37,11 @@ def load_jobs(path: Path, overrides: Sequence[str] = (), only: str | None = None
         jobs.append(job)
         wanted |= {job.reference} if is_picked else set()
     return [link for link in link_jobs(jobs) if link.job.reference in wanted]
+
+
+def read_resources(path: Path) -> list[dict[str, Any]]:
+    """A file's jobs as they are written, unchecked."""
+    return _job_resources(read_documents(_read(path), str(path)), path)
 
 
 def load_link(path: Path, overrides: Sequence[str] = (), only: str | None = None) -> Link:

@@ -7,7 +7,8 @@ import pytest
 @pytest.mark.parametrize(
     ("module", "heavy"),
     [
-        ("outlast.main", {"torch", "ray", "s3fs", "pyarrow"}),
+        ("outlast.main", {"torch", "ray", "s3fs", "pyarrow", "kubernetes"}),
+        ("outlast.client", {"torch", "ray", "s3fs", "pyarrow", "kopf"}),
         ("outlast_runtime.local_cluster", {"torch", "ray"}),
         ("outlast_runtime.supervisor", {"torch", "ray"}),
         ("outlast_runtime.agent", {"torch", "ray"}),

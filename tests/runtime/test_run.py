@@ -1,23 +1,28 @@
 """`outlast run` with real Ray, through failures, against the unbroken run."""
 
-import ipaddress
+import re
 import shutil
 import signal
-import urllib.error
-import urllib.request
 from itertools import groupby
 from pathlib import Path
 
-import psutil
 import pytest
 
 from outlast_core import storage
 from outlast_core.output.log import RunLog
 from tests.jobs import assert_same_result, small_job, stored_files, write_job
 from tests.runtime.local_run import LocalRun, alive, history, kill, outlast
+from tests.runtime.ports import assert_listens_on_loopback_only, assert_own_ports_demand_the_token
 from tests.waiting import wait_until
 
 OFTEN = {"maxInterval": "300ms", "keep": 2}
+NETWORK_SETTINGS = {
+    "NCCL_DEBUG": "WARN",
+    "NCCL_IB_HCA": "=mlx5_0:1",
+    "FI_PROVIDER": "efa",
+    "GLOO_DEVICE_TRANSPORT": "TCP",
+    "TORCH_NCCL_ASYNC_ERROR_HANDLING": "0",
+}
 
 
 def stretches(steps, *keys):
@@ -49,12 +54,8 @@ def test_a_job_on_s3_outlasts_a_rank_and_a_node(s3, tmp_path, unbroken):
     with LocalRun(tmp_path, job) as run:
         run.wait_for_steps(10, nodes=3)
         metrics = run.metrics()
-        listening = [
-            connection.laddr
-            for process in run.family()
-            for connection in process.net_connections("tcp")
-            if connection.status == psutil.CONN_LISTEN
-        ]
+        assert_listens_on_loopback_only(run)
+        assert_own_ports_demand_the_token(run, ["node-1", "node-2", "node-3"])
         kill(run.ranks("node-2"))
         run.wait_for(lambda: run.said.count("AttemptStarted") == 2, "a second attempt")
         run.wait_for_steps(20, nodes=3)
@@ -73,8 +74,9 @@ def test_a_job_on_s3_outlasts_a_rank_and_a_node(s3, tmp_path, unbroken):
     assert metrics["outlast_tokens_per_second"] > 0
     assert metrics["outlast_checkpoint_age_seconds"] >= 0
 
-    addresses = {ipaddress.ip_address(a.ip.removeprefix("::ffff:")) for a in listening}
-    assert addresses == {ipaddress.ip_address("127.0.0.1")}
+    logs = outlast("logs", output).stdout
+    assert re.search(r"^node-1 \| .* the workers are ready$", logs, re.MULTILINE)
+    assert re.search(r"^head \| .* Succeeded \(Finished\)", logs, re.MULTILINE)
     kept = [checkpoint.name for checkpoint in RunLog(output).checkpoints]
     assert storage.names(f"{output}/checkpoints") == kept
     assert 2 <= len(kept) <= 4
@@ -83,11 +85,13 @@ def test_a_job_on_s3_outlasts_a_rank_and_a_node(s3, tmp_path, unbroken):
 def test_ctrl_c_saves_and_a_damaged_checkpoint_falls_back_in_another_layout(tmp_path, unbroken):
     output = tmp_path / "output"
     split = {"nodes": {"count": 2, "workersPerNode": 2}, "parallelism": {"tp": 2, "pp": 2}}
-    with LocalRun(tmp_path, small_job(output, checkpoint=OFTEN, **split)) as run:
+    job = small_job(output, checkpoint=OFTEN, **split)
+    with LocalRun(tmp_path, job, environment=NETWORK_SETTINGS) as run:
         run.wait_for_steps(40, nodes=2)
-        port = run.head()[0].environ()["OUTLAST_CONTROL_PORT"]
-        with pytest.raises(urllib.error.HTTPError, match="401"):
-            urllib.request.urlopen(f"http://127.0.0.1:{port}/report", b"{}")
+        for rank in run.ranks("node-1")[0], run.ranks("node-2")[1]:
+            assert NETWORK_SETTINGS.items() <= rank.environ().items()
+        # Tensor and pipeline parallelism make process groups of their own.
+        assert_listens_on_loopback_only(run)
         run.process.send_signal(signal.SIGINT)
         assert run.finish() == 130
     *_, earlier, newest = RunLog(str(output)).checkpoints
@@ -126,7 +130,7 @@ def test_a_diverging_job_fails_with_the_cause(tmp_path):
     assert done.returncode == 1
     assert "step 1 has the loss nan" in done.stderr
     assert not RunLog(str(tmp_path / "output")).checkpoints
-    logs = Path(done.stdout.partition("The logs stay in ")[2].strip())
+    logs = Path(done.stdout.partition("A copy stays in ")[2].strip())
     assert (logs / "head.log").exists()
     shutil.rmtree(logs)
 

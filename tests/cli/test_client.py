@@ -1,0 +1,138 @@
+"""The client against an API server that misbehaves. tests/cluster has it against a real one."""
+
+import json
+import sys
+
+import pytest
+
+from outlast import Client, InputError, watching
+from outlast.main import main
+from tests.cli.scripted_api import BREAK, ScriptedApi, events, listing, refusal, stored
+from tests.operator.jobs import job
+
+RUNNING = stored("Running", reason="Training")
+FAILED = stored("Failed", reason="TrainingFailed", message="the loss is nan")
+
+
+@pytest.fixture
+def api(tmp_path, monkeypatch):
+    monkeypatch.setattr(watching, "_PAUSE_SECONDS", 0.01)
+    monkeypatch.delenv("KUBERNETES_SERVICE_HOST", raising=False)
+    with ScriptedApi(tmp_path) as server:
+        monkeypatch.setenv("KUBECONFIG", str(server.kubeconfig))
+        yield server
+
+
+@pytest.fixture
+def outlast(monkeypatch, capsys):
+    def run(*arguments):
+        monkeypatch.setattr(sys, "argv", ["outlast", *map(str, arguments)])
+        with pytest.raises(SystemExit) as ending:
+            main()
+        return ending.value.code, "".join(capsys.readouterr())
+
+    return run
+
+
+def test_follow_outlasts_a_restart_and_skips_a_status_from_before_a_retry(api):
+    retried = stored("Failed", generation=2)
+    step_1, step_2 = (stored("Running", 2, 2, step=step) for step in (1, 2))
+    api.answers = [
+        *[listing(retried)] * 2,
+        events(step_1),
+        BREAK,
+        *map(refusal, (503, 403, 404)),
+        listing(step_1),
+        events({"code": 410}, kind="ERROR"),
+        listing(step_2),
+        events(stored("Succeeded", 2, 2, step=3)),
+    ]
+    seen = [(status.phase, status.step) for status in Client().follow("pretrainjobs/demo", 30)]
+    assert seen == [("Running", 1), ("Running", 2), ("Succeeded", 3)]
+    assert all("/namespaces/team/pretrainjobs?" in path for path in api.paths)
+
+
+@pytest.mark.parametrize(
+    ("options", "answers", "status", "said"),
+    [
+        ([], [listing(RUNNING), events(stored("Succeeded"), kind="DELETED")], 0, "is Succeeded"),
+        (["--for=running"], [listing(stored("Succeeded"))], 0, "is Succeeded"),
+        (["--for=Suspended"], [listing(stored("Succeeded"))], 1, "is Succeeded"),
+        ([], [listing(RUNNING), events(FAILED)], 1, "Failed (TrainingFailed): the loss is nan"),
+        ([], [listing(RUNNING), refusal(403, "cannot watch")], 2, "cannot watch"),
+        (["--timeout=soon"], [], 2, "--timeout: expected a duration"),
+        (["--timeout=0s"], [listing(RUNNING)], 3, "is Running (Training)"),
+        (["--timeout=0s"], [listing(stored("Failed", 2))], 3, "has not yet seen"),
+        (["--timeout=50ms"], [BREAK], 3, "cannot reach"),
+        ([], [listing(RUNNING), events(RUNNING, kind="DELETED")], 4, "was deleted"),
+        ([], [BREAK, listing(stored("Succeeded", uid="another"))], 4, "was deleted"),
+    ],
+)
+def test_wait_exits_with_what_happened(api, outlast, options, answers, status, said):
+    api.answers = [listing(RUNNING), *answers]
+    code, text = outlast("wait", "PretrainJob/demo", *options)
+    assert code == status
+    assert said in text
+
+
+@pytest.mark.parametrize(
+    ("arguments", "answers", "status", "said"),
+    [
+        ("status --kubeconfig /nonexistent", [], 2, "there is no kubeconfig at /nonexistent"),
+        (f"status --kubeconfig {__file__}", [], 2, "cannot use the kubeconfig"),
+        ("status --context other", [], 2, "name other"),
+        ("status -n ../x", [], 2, "namespace: expected lowercase"),
+        ("status Pod/demo", [], 2, "expected NAME or KIND/NAME"),
+        ("status", [refusal(401)], 2, "does not accept your credentials"),
+        ("status", [refusal(404)], 2, "install its chart"),
+        ("wait demo", [BREAK], 5, "cannot reach http://127.0.0.1"),
+        ("logs demo", [listing()], 2, "for a job that is gone, give its output"),
+        ("logs /nonexistent", [], 2, "is not a job's output"),
+    ],
+)
+def test_a_mistake_gets_one_line(api, outlast, arguments, answers, status, said):
+    api.answers = answers
+    code, text = outlast(*arguments.split(maxsplit=2))
+    assert (code, text.count("\n")) == (status, 1)
+    assert said in text
+
+
+def test_a_wrong_job_never_reaches_the_cluster(api):
+    with pytest.raises(InputError, match="did you mean count"):
+        Client().submit(job(nodes={"cuont": 2}))
+    assert api.paths == []
+
+
+def test_status_of_a_large_job_shows_the_pod_in_trouble_and_needs_no_right_to_events(api, outlast):
+    def pod(number, **status):
+        labels = {"training.outlast.dev/role": "worker"}
+        created = {"creationTimestamp": "2026-01-01T00:00:00Z"}
+        metadata = {"name": f"demo-worker-{number}", "labels": labels} | created
+        return {"metadata": metadata, "spec": {}, "status": {"phase": "Running"} | status}
+
+    behind = {
+        "type": "SavesBehind",
+        "status": "True",
+        "reason": "UploadsSlow",
+        "lastTransitionTime": "2026-01-01T00:00:00Z",
+    }
+    conditions = [behind, behind | {"type": "PodsReady", "reason": "PodsReady"}]
+    large = stored("Running", step=250, steps=1000, timeLeft="3h", conditions=conditions)
+    large["spec"]["output"] = "sftp://ann:password@host/run"
+    pulling = [{"state": {"waiting": {"reason": "ErrImagePull", "message": "no such tag"}}}]
+    pods = [*map(pod, range(63)), pod(63, containerStatuses=pulling)]
+    api.answers = [listing(large), listing(*pods), refusal(403)] * 2
+
+    code, text = outlast("status", "PretrainJob/demo")
+    text = " ".join(text.split())
+    assert code == 0
+    for expected in (
+        "Step 250 of 1,000 (25%), 3h left",
+        "Output sftp://ann:***@host/run",
+        "Conditions SavesBehind=True",
+        "UploadsSlow Pods demo-worker-63 ErrImagePull",
+        "and 54 more Running Events You may not list them.",
+    ):
+        assert expected in text
+    shown = json.loads(outlast("status", "PretrainJob/demo", "--json")[1])
+    assert (shown["status"]["step"], len(shown["pods"]), shown["events"]) == (250, 64, None)
