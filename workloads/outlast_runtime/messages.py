@@ -163,6 +163,13 @@ class Hello(Record):
     history: list[Rows]
 
 
+class Probed(Record):
+    """From a self-test, by way of the agent."""
+
+    type: Literal["probed"] = "probed"
+    transport: str | None
+
+
 class Ready(Record):
     type: Literal["ready"] = "ready"
     device: Device
@@ -274,6 +281,7 @@ _Down = Welcome | Start | Wish | Abort | Examine | Keep | Copy | Upload | Releas
 _OnNode = Fork | Slot | WorkerUp | Forked | Examined
 _Up = (
     Hello
+    | Probed
     | Ready
     | Unfit
     | Unready

@@ -27,6 +27,7 @@ from outlast_core.attempt import (
 from outlast_core.policy.health import PULSE_SECONDS, Pulse
 from outlast_runtime import messages
 from outlast_runtime.diagnosis import diagnose
+from outlast_runtime.nccl_probe import probe_transport
 from outlast_runtime.worker_settings import WorkerSettings
 from outlast_train.engine.loop import train
 from outlast_train.engine.self_test import check_arithmetic
@@ -138,10 +139,19 @@ def run_self_test(order: messages.Examine, settings: WorkerSettings, pipe: Conne
         if gpu is not None:
             torch.cuda.set_device(device)
         check_arithmetic(device)
+        # A node's GPUs all get the same network.
+        if gpu == 0:
+            transport = probe_transport(_start_lone_communicator)
+            pipe.send_bytes(messages.encode(messages.Probed(transport=transport)))
     except Exception as error:
         traceback.print_exc()
         problem = _describe(error)
     pipe.send_bytes(messages.encode(messages.Examined(number=order.number, problem=problem)))
+
+
+def _start_lone_communicator() -> None:
+    device = join_world(dist.HashStore(), rank=0, size=1, gpu=0)
+    dist.all_reduce(torch.zeros(1, device=device))
 
 
 def _meet(order: messages.Fork, host: RankHost) -> dist.Store:

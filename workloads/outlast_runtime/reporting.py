@@ -70,6 +70,9 @@ def _report_on(policy: Coordinator) -> dict[str, Any]:
         "connected": list(job.roster.nodes),
         "quarantined": list(job.roster.records.quarantined.values()),
         "nodes_unneeded": policy.nodes_unneeded,
+        "nodes_needed": policy.nodes_needed,
+        "transport": job.transports.in_use,
+        "seconds_left": policy.seconds_left,
         "saves_behind": job.keeper.saves.behind,
         "reference_pairs": policy.triage.budget.reference_pairs,
     }

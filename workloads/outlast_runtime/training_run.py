@@ -64,7 +64,9 @@ class TrainingRun:
             now=_now(),
         )
         answer = spec.recovery.on_loss_spike
-        self.coordinator = Coordinator(self.job, answer != "alert", skip=answer == "rollBack")
+        self.coordinator = Coordinator(
+            self.job, answer != "alert", skip=answer == "rollBack", backoff_limit=spec.backoff_limit
+        )
 
     async def run(self) -> None:
         """Returns once the job has ended and its history is stored."""
@@ -83,6 +85,7 @@ class TrainingRun:
     def observe(self, view: ClusterView) -> None:
         roster = self.job.roster
         roster.count, roster.minimum = view.count, view.min
+        roster.topology.learn(view.places)
         if not self._observed:
             self._observed = True
             roster.records.quarantined |= {each.machine: each for each in view.quarantined}
@@ -131,6 +134,8 @@ class TrainingRun:
         match message:
             case messages.Ready():
                 coordinator.node_ready(name, message.device)
+            case messages.Probed():
+                self.job.roster.nodes[name].transport = message.transport
             case messages.Unfit():
                 coordinator.node_unfit(name, message.why)
             case messages.Unready():

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from outlast_core.output.experience import Experience
 from outlast_core.policy import actions as act
 from outlast_core.policy.intervals import Intervals
-from outlast_core.policy.snapshots import partner
+from outlast_core.policy.partners import partner
 from tests.core.policy.world import World, started
 
 DAY = 86_400

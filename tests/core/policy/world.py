@@ -46,7 +46,7 @@ class World:
         self.actions, self.taken, self.commits, self.rollback = [], [], {}, None
         self.silent, self.hung, self.slow, self.unfit, self.full = set(), set(), set(), set(), set()
         self.held, self._own, self._seals = defaultdict(set), set(), {}
-        self.unreachable = set()
+        self.unreachable, self.places, self.device = set(), {}, DEVICE
         self._joined = self._epoch = 0
         self._start_head()
 
@@ -92,21 +92,19 @@ class World:
             self.connect(name)
         self.settle()
 
-    def fail(self, cause, message="boom", on=0, **details):
+    def fail(self, cause, message="boom", on=0, wait=True, **details):
+        """An exception counts only once no other fault has explained it, which `wait` awaits."""
         if running := self.job.running:
             self._launch = None
             failure = Failure(cause, message, running.launch.nodes[on], **details)
             self.coordinator.triage.rank_failed(running, failure)
             self.settle()
+            while cause == "error" and wait and self.job.running is running:
+                self._tick()
 
     def run(self, seconds):
         for _ in range(round(seconds * TICKS)):
-            self.now += 1 / TICKS
-            self.coordinator.set_time(self.now)
-            for name in set(self.nodes) - self.silent:
-                self.coordinator.silences.heard(name)
-            self._do_chores()
-            self.settle()
+            self._tick()
             if self._launch and self.job.running and self.now % 1 == 0:
                 self._work(self.job.running)
             self.settle()
@@ -124,6 +122,7 @@ class World:
         return [note.reason for note in self.of_kind(act.Announce) if note.warning]
 
     def settle(self):
+        self.job.roster.topology.learn(self.places)
         for action in self.coordinator.decide():
             self.actions.append(action)
             match action:
@@ -147,6 +146,14 @@ class World:
                 case _:
                     self._chores.append(action)
 
+    def _tick(self):
+        self.now += 1 / TICKS
+        self.coordinator.set_time(self.now)
+        for name in set(self.nodes) - self.silent:
+            self.coordinator.silences.heard(name)
+        self._do_chores()
+        self.settle()
+
     def _start_head(self):
         self._epoch += 1
         past = Past(epoch=self._epoch, checkpoints=list(self.commits), rollback=self.rollback)
@@ -164,7 +171,7 @@ class World:
         if name in self.unfit:
             self.coordinator.node_unfit(name, "2 times 2 is 5")
         else:
-            self.coordinator.node_ready(name, DEVICE)
+            self.coordinator.node_ready(name, self.device)
 
     def _work(self, running):
         launch, coordinator = running.launch, self.coordinator

@@ -13,6 +13,7 @@ from outlast_core.output.log import CheckpointId, Rollback
 from outlast_core.planning.devices import Device
 from outlast_core.planning.planner import NothingFitsError
 from outlast_core.policy import actions as act
+from outlast_core.policy.failures import FailureBudget
 from outlast_core.policy.health import Pulse, Watch
 from outlast_core.policy.job_state import JobState
 from outlast_core.policy.roster import GATHER_SECONDS, Node
@@ -28,11 +29,18 @@ _RETURN_SECONDS = 2.0
 
 
 class Coordinator:
-    def __init__(self, job: JobState, roll_back: bool = True, skip: bool = True) -> None:
+    def __init__(
+        self,
+        job: JobState,
+        roll_back: bool = True,
+        skip: bool = True,
+        backoff_limit: int | None = None,
+    ) -> None:
         self.job = job
-        self.triage = Triage(job, roll_back, skip)
         self.silences = Silences()
+        self.triage = Triage(job, self.silences, FailureBudget(backoff_limit), roll_back, skip)
         self.nodes_unneeded = False
+        self._nodes_needed: int | None = None
         self._stopping = self._finishing = self._fell_silent = False
         self._waiting_since = math.inf
         self._skipped = job.past.rollback.skipped if job.past.rollback else []
@@ -45,6 +53,15 @@ class Coordinator:
     @property
     def ended(self) -> bool:
         return self.job.outbox.phase in ENDED
+
+    @property
+    def nodes_needed(self) -> int | None:
+        return self._nodes_needed if self.job.outbox.reason == "WaitingForNodes" else None
+
+    @property
+    def seconds_left(self) -> float | None:
+        halted = self.ended or self.job.verdict or self._waiting_since < math.inf
+        return None if halted else self.job.pace.seconds_until(self.job.steps)
 
     def set_time(self, now: float) -> None:
         job = self.job
@@ -89,15 +106,16 @@ class Coordinator:
         if name in self.job.roster.nodes:
             if not self.ended:
                 self.triage.node_failed(name, why)
-            self._remove(name)
+            self._remove({name})
 
     def pulsed(self, running: Running, rank: int, pulse: Pulse) -> None:
         running.watch.pulse(rank, pulse)
         self.triage.budget.note_reference(pulse.reference_pairs)
 
     def step_done(self, running: Running, step: Step) -> None:
-        job = self.job
-        job.timesheet.step_done(step.step, running.step_done(job.now), job.now)
+        job, seconds = self.job, running.step_done(self.job.now)
+        job.timesheet.step_done(step.step, seconds, job.now)
+        job.pace.step_done(step.step, seconds, running.launch.layout)
         if not running.stop_asked:
             job.outbox.show("Running", "Training")
         self.triage.step_done(running, step)
@@ -161,18 +179,25 @@ class Coordinator:
             job.roster.lift_quarantines(job.now, self._waiting_since)
             job.timesheet.pass_time(job.now)
             job.keeper.tend(job.running, job.attempt, job.now)
-        for name in [name for name, node in job.roster.nodes.items() if node.leaving]:
-            at_work = job.running and name in job.running.waits_for
-            if self.ended or not (at_work or job.keeper.needs(name)):
-                self._remove(name)
-                job.outbox.add(act.Release(name))
+        if leaving := {name for name, node in job.roster.nodes.items() if node.leaving}:
+            self._release(leaving)
         return job.outbox.take()
 
-    def _remove(self, name: str) -> None:
-        del self.job.roster.nodes[name]
+    def _release(self, leaving: set[str]) -> None:
+        job = self.job
+        if not self.ended:
+            at_work = job.running.waits_for if job.running else set()
+            leaving = leaving - at_work - job.keeper.needed(training=job.running is not None)
+        if leaving:
+            self._remove(leaving)
+            job.outbox.add(*map(act.Release, sorted(leaving)))
+
+    def _remove(self, names: set[str]) -> None:
+        for name in names:
+            del self.job.roster.nodes[name]
+            self.silences.forget(name)
         self.job.roster.last_change = self.job.now
-        self.job.keeper.node_lost(name)
-        self.silences.forget(name)
+        self.job.keeper.nodes_lost(names)
 
     def _drop_silent_nodes(self) -> None:
         running, deadline = self.job.running, self.silences.deadline(self.job.timesheet.usual_step)
@@ -210,8 +235,9 @@ class Coordinator:
             saved = f"step {step} is saved" if step else "no step is saved"
             job.outbox.show("Suspended", "Stopped", saved)
         elif not self._must_pause():
-            team = job.staffing.team(task, job.latest.launch.nodes if job.latest else (), job.now)
-            if team and (job.latest or job.roster.gathered(job.now, expect_all=True)):
+            before = job.latest.launch.nodes if job.latest else ()
+            gathered = before or job.roster.gathered(job.now, expect_all=True)
+            if gathered and (team := job.staffing.team(task, before, job.now)):
                 self._launch(team, task, start, sources if task == "train" else ())
             else:
                 self._wait_for_nodes(task)
@@ -249,6 +275,8 @@ class Coordinator:
             job.outbox.show("Running", "Exporting", "writing the model")
             return
         job.latest = job.running
+        chosen = {name: job.roster.nodes[name].transport for name in team.nodes}
+        job.transports.launched(chosen, team.device.is_cpu)
         nodes = f"{len(team.nodes)} node{'s' * (len(team.nodes) > 1)}"
         job.outbox.show(job.outbox.phase, "Starting", f"from step {step} on {nodes} ({layout})")
         job.outbox.add(act.Announce("AttemptStarted", f"training {job.outbox.message}"))
@@ -260,6 +288,7 @@ class Coordinator:
             return
         phase: Phase = "Pending" if job.outbox.phase == "Pending" else "Recovering"
         job.outbox.show(phase, "WaitingForNodes", shortage)
+        self._nodes_needed = job.staffing.nodes_needed(task)
         self._waiting_since = min(self._waiting_since, job.now)
         long = job.now - self._waiting_since >= FREE_NODES_SECONDS
         if long and job.roster.nodes and not (job.keeper.unsaved or self.nodes_unneeded):

@@ -21,14 +21,14 @@ Cause = Literal[
 # Tries without progress. A damaged checkpoint and a store that is down cost none.
 _TRIES: dict[Cause, int] = {
     "input": 1,
-    "error": 3,
-    "notFinite": 3,
     "hang": 6,
     "memory": 6,
     "crash": 10,
     "link": 10,
     "corrupt": 10,
 }
+_OWN_ERRORS: tuple[Cause, ...] = ("error", "notFinite")
+_DEFAULT_BACKOFF_LIMIT = 2
 _FAILURES_OF_A_MACHINE = 3
 
 # Node losses are free, unless the job itself brings its nodes down, as by filling their memory.
@@ -40,7 +40,9 @@ _ALL_UNFIT_SECONDS = 300.0
 
 
 class FailureBudget:
-    def __init__(self) -> None:
+    def __init__(self, backoff_limit: int | None = None) -> None:
+        retries = _DEFAULT_BACKOFF_LIMIT if backoff_limit is None else backoff_limit
+        self._tries = _TRIES | dict.fromkeys(_OWN_ERRORS, retries + 1)
         self.failures: Counter[Cause] = Counter()
         self._losses: list[float] = []
         self.reference_pairs = 0
@@ -79,9 +81,12 @@ class FailureBudget:
             self._losses.append(now)
         return len(self._losses) >= _NODE_LOSSES
 
-    def exhausted_by(self, cause: Cause) -> bool:
+    def exhausted_by(self, cause: Cause, benched: bool) -> bool:
+        """`benched`: a machine that keeps failing has just been set aside, which earns a try."""
         self.failures[cause] += 1
-        return cause in _TRIES and self.failures[cause] >= _TRIES[cause]
+        if benched and self.failures[cause] >= _FAILURES_OF_A_MACHINE:
+            return False
+        return self.failures[cause] >= self._tries.get(cause, math.inf)
 
     def keeps_failing(self, machine: str) -> bool:
         self._blamed[machine] += 1

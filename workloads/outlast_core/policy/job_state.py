@@ -9,11 +9,13 @@ from outlast_core.policy.actions import Abort, Outbox
 from outlast_core.policy.intervals import Intervals
 from outlast_core.policy.keeper import Keeper
 from outlast_core.policy.layouts import Layouts
+from outlast_core.policy.pace import Pace
 from outlast_core.policy.past import Past
 from outlast_core.policy.roster import Roster
 from outlast_core.policy.running import Running
 from outlast_core.policy.staffing import Staffing
 from outlast_core.policy.timesheet import Loss, Timesheet
+from outlast_core.policy.transports import Transports
 
 _LAST_SAVE_SECONDS = 600.0
 
@@ -45,6 +47,8 @@ class JobState:
         self.timesheet = Timesheet(past.experience, past.highest_step, now)
         self.intervals = Intervals(past.experience, max_interval)
         self.keeper = Keeper(past, self.roster, self.intervals, self.timesheet, self.outbox)
+        self.pace = Pace()
+        self.transports = Transports(self.outbox)
         self.attempt = past.last_attempt
         self.running: Running | None = None
         self.latest: Running | None = None

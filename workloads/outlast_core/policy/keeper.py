@@ -135,18 +135,25 @@ class Keeper:
         self.discard(self.snapshots.known)
         self.saves.uploading = None
 
-    def node_lost(self, node: str) -> None:
-        self.snapshots.node_lost(node)
-        self._told.pop(node, None)
-        if self.saves.needs(node):
+    def nodes_lost(self, nodes: set[str]) -> None:
+        self.snapshots.nodes_lost(nodes)
+        for node in nodes:
+            self._told.pop(node, None)
+        if self.saves.needs_any(nodes):
             self.saves.uploading = None
 
-    def needs(self, node: str) -> bool:
-        """Whether something would be lost if the node went now."""
-        held = self.snapshots.newest
-        if not held or self.saves.covers(held.id):
-            return False
-        return any(node in held.holders[place] for place in self.snapshots.stranded(held))
+    def needed(self, training: bool) -> set[str]:
+        """The nodes that may not go yet."""
+        if not (held := self.snapshots.newest) or not self.unsaved:
+            return set()
+        store_down = self.saves.behind and self.saves.behind.reason == "StoreUnavailable"
+        if not (training or store_down):
+            # The others may be about to go too, as in a preemption. Handing over to them would
+            # start the upload anew, and leave the last few with all of it and little time.
+            return {node for holders in held.holders for node in holders}
+        if self.saves.covers(held.id):
+            return set()
+        return {node for place in self.snapshots.stranded(held) for node in held.holders[place]}
 
     def tend(self, running: Running | None, attempt: int, now: float) -> None:
         # A recovery gets the network to itself.

@@ -1,12 +1,13 @@
 """The nodes that a job can use."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from outlast_core.planning.devices import Device
 from outlast_core.policy.actions import Examine, Outbox
 from outlast_core.policy.quarantine import Records
+from outlast_core.policy.topology import Location, Topology
 
 GATHER_SECONDS = 30.0
 """How long after one node gets ready to wait for others that are on their way."""
@@ -22,6 +23,8 @@ class Node:
     awaited: bool = False
     """It takes its self-test between two attempts, and the next one waits for that."""
     leaving: bool = False
+    transport: str | None = None
+    """The network that NCCL takes there."""
 
 
 class Roster:
@@ -30,6 +33,8 @@ class Roster:
         self.minimum = minimum
         self.nodes: dict[str, Node] = {}
         self.records = Records(outbox)
+        self.topology = Topology()
+        self.last_device: Device | None = None
         self.last_ready = self.last_change = -math.inf
         self._outbox = outbox
 
@@ -37,7 +42,7 @@ class Roster:
         node = self.nodes[name]
         node.device, node.awaited = device, False
         node.trusted_at = now + self.records.take_hold(node.machine)
-        self.last_ready = now
+        self.last_ready, self.last_device = now, device
 
     def examine(self, names: Iterable[str], awaited: bool) -> None:
         for name in names:
@@ -51,6 +56,12 @@ class Roster:
     def stays(self, name: str) -> bool:
         node = self.nodes[name]
         return not node.leaving and node.machine not in self.records.quarantined
+
+    def places(self, names: Iterable[str]) -> dict[str, Location]:
+        return {name: self.topology.place_of(self.nodes[name].machine) for name in names}
+
+    def all_placed(self, names: Iterable[str]) -> bool:
+        return all(self.topology.knows(self.nodes[name].machine) for name in names)
 
     def usable(self, trusted_at: float = math.inf) -> list[str]:
         """Spares included."""
@@ -66,12 +77,3 @@ class Roster:
         if len(self.usable()) >= self.count or now - self.last_ready >= GATHER_SECONDS:
             return True
         return not expect_all and all(self.nodes[n].device for n in self.nodes if self.stays(n))
-
-
-def seat(names: Sequence[str], before: Sequence[str], size: int) -> tuple[str, ...]:
-    """Picks `size` nodes, in an order that leaves as much of the state as it can where it is."""
-    present = set(names)
-    newcomers = iter(sorted(present.difference(before), key=names.index))
-    if size == len(before):
-        return tuple(name if name in present else next(newcomers) for name in before)
-    return (*(name for name in before if name in present), *newcomers)[:size]

@@ -46,7 +46,7 @@ class Running:
     stop_asked: bool = False
     exported: set[int] = field(default_factory=set)
     echo: tuple[float, Failure] | None = None
-    """A failure that some other fault may yet explain, and when it came."""
+    """A failure that some other fault may yet explain, and when it came by `Silences.clock`."""
     _reached: Counter[Milestone] = field(default_factory=Counter)
     _pieces: dict[int, list[SnapshotPiece]] = field(default_factory=dict)
 

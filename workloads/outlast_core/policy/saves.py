@@ -45,8 +45,8 @@ class Saves:
         """Whether the store has this one or a later one, or lacks only its commit."""
         return any(snapshot <= other for other in (*self.stored, *self.committing))
 
-    def needs(self, node: str) -> bool:
-        return self.uploading is not None and node in self.uploading.owing.values()
+    def needs_any(self, nodes: set[str]) -> bool:
+        return self.uploading is not None and not nodes.isdisjoint(self.uploading.owing.values())
 
     def begin(self, snapshot: Snapshot, sources: tuple[str, ...], now: float) -> Upload:
         """An upload that is still under way gives way to this one."""

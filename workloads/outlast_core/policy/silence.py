@@ -16,9 +16,16 @@ class Silences:
         self._heard_at: dict[str, float] = {}
         self._clock = self._longest_gap = 0.0
 
+    @property
+    def clock(self) -> float:
+        return self._clock
+
     def heard(self, name: str) -> None:
         self._note_gap(self._clock - self._heard_at.get(name, self._clock))
         self._heard_at[name] = self._clock
+
+    def all_heard(self, names: Collection[str], since: float) -> bool:
+        return all(self._heard_at.get(name, since) >= since for name in names)
 
     def forget(self, name: str) -> None:
         self._heard_at.pop(name, None)

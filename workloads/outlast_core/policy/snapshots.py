@@ -1,13 +1,14 @@
 """Which nodes hold which snapshots in memory, and where copies must go."""
 
 import math
-from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator
+from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from outlast_core.output.log import CheckpointId
 from outlast_core.output.manifest import Manifest
 from outlast_core.policy.actions import Copy, Share
+from outlast_core.policy.partners import copy_targets
 from outlast_core.policy.roster import Roster
 
 _LOADS = 3
@@ -30,17 +31,6 @@ class Snapshot:
     @property
     def whole(self) -> bool:
         return all(self.holders)
-
-
-def partner(place: int, nodes: int) -> int:
-    """Pairs, far apart so as to share no rack. Fewer pairs of losses defeat them than a ring."""
-    half = nodes // 2
-    if nodes % 2 and place == nodes - 1:
-        return max(half - 1, 0)
-    if place < half:
-        return place + half
-    # With an odd number, the last pair and the odd one out form a ring.
-    return place + 1 if nodes % 2 and place == nodes - 2 else place - half
 
 
 class Snapshots:
@@ -86,12 +76,13 @@ class Snapshots:
             holders.reverse()
         return snapshot.failed_loads < _LOADS
 
-    def node_lost(self, node: str) -> None:
-        self.copying = {s: c for s, c in self.copying.items() if node not in (c.source, c.target)}
+    def nodes_lost(self, nodes: set[str]) -> None:
+        copies = self.copying.items()
+        self.copying = {s: c for s, c in copies if c.source not in nodes and c.target not in nodes}
         for snapshot in self.known.values():
             for holders in snapshot.holders:
-                if node in holders:
-                    holders.remove(node)
+                if not nodes.isdisjoint(holders):
+                    holders[:] = [node for node in holders if node not in nodes]
 
     def forget(self, unwanted: Callable[[Snapshot], bool]) -> None:
         self.known = {id: s for id, s in self.known.items() if not unwanted(s)}
@@ -101,7 +92,7 @@ class Snapshots:
         """Orders the copies that the newest snapshot lacks, in one round at a time."""
         if self.copying or not (snapshot := self.newest):
             return []
-        copies = list(self._missing_copies(snapshot, 1 if only_stranded else 2))
+        copies = self._missing_copies(snapshot, 1 if only_stranded else 2)
         self.copying = {copy.share: copy for copy in copies}
         snapshot.protected |= not (copies or only_stranded)
         return copies
@@ -117,18 +108,19 @@ class Snapshots:
             shares[copy.target].add(copy.share)
         return shares
 
-    def _missing_copies(self, snapshot: Snapshot, wanted: int) -> Iterator[Copy]:
-        nodes = self._roster.nodes
-        staying = dict.fromkeys(filter(self._roster.stays, nodes))
-        load = Counter(node for holders in snapshot.holders for node in holders)
-        for place, holders in enumerate(snapshot.holders):
-            if place in snapshot.refused or sum(node in staying for node in holders) >= wanted:
-                continue
-            machines = {nodes[node].machine for node in holders if node in staying}
-            target: str | None = snapshot.holders[partner(place, len(snapshot.holders))][0]
-            if target not in staying or nodes[target].machine in machines:
-                others = [(nodes[n].machine in machines, load[n], n) for n in staying]
-                target = next((n for *_, n in sorted(others) if n not in holders), None)
-            if target:
-                load[target] += 1
-                yield Copy(Share(snapshot.id, place), holders[0], target)
+    def _missing_copies(self, snapshot: Snapshot, wanted: int) -> list[Copy]:
+        roster, holders = self._roster, snapshot.holders
+        staying = dict.fromkeys(filter(roster.stays, roster.nodes))
+        lacking = [
+            place
+            for place, nodes in enumerate(holders)
+            if place not in snapshot.refused and sum(node in staying for node in nodes) < wanted
+        ]
+        if not (lacking and staying):
+            return []
+        places = roster.places(roster.nodes)
+        where = {name: (*places[name], node.machine) for name, node in roster.nodes.items()}
+        return [
+            Copy(Share(snapshot.id, place), holders[place][0], target)
+            for place, target in copy_targets(holders, lacking, where, staying)
+        ]

@@ -7,16 +7,20 @@ from outlast_core.policy.actions import RecordRollback
 from outlast_core.policy.failures import FailureBudget
 from outlast_core.policy.job_state import JobState
 from outlast_core.policy.running import Failure, Running
+from outlast_core.policy.silence import Silences
 from outlast_core.policy.spikes import SKIP_TRIES, Losses, Rollbacks, Step, Trouble
 
-# A broken collective is the echo of some other fault, which gets this long to show itself.
+# A broken collective is the echo of some other fault, and an exception may be. That fault gets
+# this long to show itself, and a node that has fallen silent gets until its deadline.
 _ECHO_SECONDS = 1.0
 _STORE_RETRY_SECONDS = 5.0
 
 
 class Triage:
-    def __init__(self, job: JobState, roll_back: bool, skip: bool) -> None:
-        self.budget = FailureBudget()
+    def __init__(
+        self, job: JobState, silences: Silences, budget: FailureBudget, roll_back: bool, skip: bool
+    ) -> None:
+        self.budget, self._silences = budget, silences
         self.losses = Losses(job.past.steps)
         self.hold_until = -math.inf
         """No attempt may start before this."""
@@ -45,8 +49,10 @@ class Triage:
             job.fail("TrainingFailed", f"nodes keep dying at the same steps; last, {name}: {why}")
 
     def rank_failed(self, running: Running, failure: Failure) -> None:
-        if failure.cause in ("link", "peer"):
-            running.echo = running.echo or (self._job.now, failure)
+        if failure.cause in ("link", "peer", "error"):
+            # An exception explains a broken collective, but not the other way round.
+            if not running.echo or failure.cause == "error" != running.echo[1].cause:
+                running.echo = self._silences.clock, failure
         elif failure.cause == "notFinite" and self._may_go_back:
             step = failure.step
             self._go_back(
@@ -76,8 +82,10 @@ class Triage:
         """For the faults that only time shows."""
         job, watch = self._job, running.watch
         if running.echo:
-            if job.now - running.echo[0] >= _ECHO_SECONDS:
-                self._attempt_failed(running, running.echo[1])
+            at, failure = running.echo
+            waited = self._silences.clock - at >= _ECHO_SECONDS
+            if waited and self._silences.all_heard(running.waits_for, at + _ECHO_SECONDS / 2):
+                self._attempt_failed(running, failure)
         elif running.launch.task != "train":
             return
         elif watch.hangs(
@@ -105,11 +113,17 @@ class Triage:
 
     def _attempt_failed(self, running: Running, failure: Failure) -> None:
         job, cause, message = self._job, failure.cause, failure.message
+        leaving = [name for name in running.waits_for if job.roster.nodes[name].leaving]
+        if leaving and cause in ("link", "crash", "error"):
+            # A machine that shuts down may take its network or its GPUs away first. An error of
+            # the job's own will come again without it.
+            job.recover("node", "RankFailed", f"{message}, while {min(leaving)} was leaving")
+            return
         if cause == "memory" and not job.staffing.layouts.ran_out(running.plan, running.device):
             cause, message = "error", f"{message}; no layout on these nodes needs less memory"
         # The job is not given up for what may be one machine's fault.
         benched = self._bench_if_it_keeps_failing(running, failure)
-        if self.budget.exhausted_by(cause) and not benched:
+        if self.budget.exhausted_by(cause, benched):
             job.fail("InvalidInput" if cause == "input" else "TrainingFailed", message)
             return
         match cause:

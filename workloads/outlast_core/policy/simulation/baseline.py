@@ -4,7 +4,7 @@ It uses the same planner. It saves in the background, and loses no work to a joi
 """
 
 from outlast_core.planning.planner import Plan
-from outlast_core.policy.roster import seat
+from outlast_core.policy.seating import seat
 from outlast_core.policy.simulation.scenario import Outcome, Scenario
 
 
