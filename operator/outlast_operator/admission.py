@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pathlib import PurePosixPath
 
 from outlast_api.errors import InputError
-from outlast_api.job import Job, JobSpec
+from outlast_api.job import NO_TOKEN_CACHE, NO_TOKEN_CACHE, Job, JobSpec
 from outlast_api.model_spec import BYTE_TOKENIZER
 from outlast_api.validation import parse_job
 from outlast_operator.identity import Json
@@ -57,6 +57,10 @@ def check_pods(factory: PodFactory) -> None:
 
 def _uris(spec: JobSpec) -> Iterator[tuple[str, str]]:
     yield "spec.output", spec.output
+    if spec.token_cache and spec.token_cache != NO_TOKEN_CACHE:
+        yield "spec.tokenCache", spec.token_cache
+    if spec.token_cache not in (None, NO_TOKEN_CACHE):
+        yield "spec.tokenCache", str(spec.token_cache)
     if spec.model.weights:
         yield "spec.model.weights", spec.model.weights
     if spec.model.tokenizer not in (None, BYTE_TOKENIZER):

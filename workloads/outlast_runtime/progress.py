@@ -54,6 +54,8 @@ class Progress:
         self.objective = job.objective
         if warning := length_warning(job.model, job.data.longest):
             self.announce("SequencesTooLong", warning, warning=True)
+        if reused := job.data.reused_tokens:
+            self.announce("TokensReused", f"{reused:,} tokens were copied from an earlier job")
         if job.objective == "pretrain":
             return
         data = job.data

@@ -71,6 +71,8 @@ class Part(Record):
     """How many chunks of text the shards hold, which is where tokenising resumes."""
     complete: bool = False
     tally: Tally = Tally.model_construct()
+    reused: bool = False
+    """Whether its shards are copies of another job's."""
 
 
 class PreparedSource(Record):
@@ -107,6 +109,8 @@ class PreparedData(Record):
     """A hash of each file in `OUTPUT/tokenizer/`, by its name."""
     sources: list[PreparedSource] = []
     validation: list[PreparedSource] = []
+    reused_tokens: int = 0
+    """How many tokens were copied from other jobs' outputs."""
 
     @property
     def samples(self) -> int:
