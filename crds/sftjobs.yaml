@@ -41,6 +41,10 @@ spec:
       type: integer
       jsonPath: .spec.nodes.count
       priority: 0
+    - name: Layout
+      type: string
+      jsonPath: .status.layout
+      priority: 0
     - name: Step
       type: integer
       jsonPath: .status.step
@@ -53,21 +57,17 @@ spec:
       type: number
       jsonPath: .status.loss
       priority: 0
+    - name: Left
+      type: string
+      jsonPath: .status.timeLeft
+      priority: 0
     - name: Age
       type: date
       jsonPath: .metadata.creationTimestamp
       priority: 0
-    - name: DP
-      type: integer
-      jsonPath: .status.dp
-      priority: 1
-    - name: TP
-      type: integer
-      jsonPath: .status.tp
-      priority: 1
-    - name: PP
-      type: integer
-      jsonPath: .status.pp
+    - name: Transport
+      type: string
+      jsonPath: .status.transport
       priority: 1
     - name: Checkpoint
       type: integer
@@ -154,6 +154,19 @@ spec:
                     minLength: 1
                     type: string
                     description: "A model to start from: hf://ORG/NAME, a Hugging Face folder, or a job's output or checkpoint. A relative path starts at the job file's folder."
+                    x-kubernetes-validations:
+                    - message: should not be blank
+                      optionalOldSelf: true
+                      rule: (oldSelf.hasValue() && self == oldSelf.value()) || !self.matches(r'^[\s\pZ]*$')
+                    - message: should not hold a control character
+                      optionalOldSelf: true
+                      rule: (oldSelf.hasValue() && self == oldSelf.value()) || !self.matches(r'[\x00-\x1f]') || self.matches(r'^[\s\pZ]*$')
+                    - messageExpression: "'a URI needs two slashes, as in %s://'.format([self.find('^[a-z0-9]+')])"
+                      optionalOldSelf: true
+                      rule: (oldSelf.hasValue() && self == oldSelf.value()) || !self.matches('^[a-z][a-z0-9]+:/([^/]|$)')
+                    - messageExpression: "'%s is a relative path, which means nothing in a pod; give a URI such as hf://ORG/NAME, or an absolute path on a volume'.format([self])"
+                      optionalOldSelf: true
+                      rule: (oldSelf.hasValue() && self == oldSelf.value()) || self.startsWith('/') || self.startsWith('file:///') || self.startsWith('local:///') || (self.contains('://') && !(self.startsWith('file://') || self.startsWith('local://'))) || self.matches(r'^[\s\pZ]*$') || self.matches('^[a-z][a-z0-9]+:/([^/]|$)')
                   fromJob:
                     description: A job whose finished model to start from. This job waits until that one has succeeded.
                     properties:
@@ -182,6 +195,19 @@ spec:
                     minLength: 1
                     type: string
                     description: 'A tokenizer.json, a folder that holds one, or `bytes`, which needs no file. Default: that of the weights; without weights, `bytes` for text and none for token shards.'
+                    x-kubernetes-validations:
+                    - message: should not be blank
+                      optionalOldSelf: true
+                      rule: (oldSelf.hasValue() && self == oldSelf.value()) || self == 'bytes' || !self.matches(r'^[\s\pZ]*$')
+                    - message: should not hold a control character
+                      optionalOldSelf: true
+                      rule: (oldSelf.hasValue() && self == oldSelf.value()) || self == 'bytes' || !self.matches(r'[\x00-\x1f]') || self.matches(r'^[\s\pZ]*$')
+                    - messageExpression: "'a URI needs two slashes, as in %s://'.format([self.find('^[a-z0-9]+')])"
+                      optionalOldSelf: true
+                      rule: (oldSelf.hasValue() && self == oldSelf.value()) || self == 'bytes' || !self.matches('^[a-z][a-z0-9]+:/([^/]|$)')
+                    - messageExpression: "'%s is a relative path, which means nothing in a pod; give a URI such as s3://bucket/folder, or an absolute path on a volume'.format([self])"
+                      optionalOldSelf: true
+                      rule: (oldSelf.hasValue() && self == oldSelf.value()) || self == 'bytes' || self.startsWith('/') || self.startsWith('file:///') || self.startsWith('local:///') || (self.contains('://') && !(self.startsWith('file://') || self.startsWith('local://'))) || self.matches(r'^[\s\pZ]*$') || self.matches('^[a-z][a-z0-9]+:/([^/]|$)')
                   endToken:
                     maxLength: 4096
                     minLength: 1
@@ -258,6 +284,22 @@ spec:
                     maxItems: 256
                     minItems: 1
                     type: array
+                    x-kubernetes-validations:
+                    - messageExpression: "'%s is used twice'.format([self.filter(item, !(!has(item.name) || [{item.name: 0}].all(own, self.exists_one(other, has(other.name) && other.name in own))))[0].name])"
+                      optionalOldSelf: true
+                      rule: '(oldSelf.hasValue() && self == oldSelf.value()) || self.all(item, !has(item.name) || [{item.name: 0}].all(own, self.exists_one(other, has(other.name) && other.name in own)))'
+                    - messageExpression: "[self.map(item, !item.uri.matches(r'^[\\s\\pZ]*$')).indexOf(false)].map(i, 'sources[%d].uri: should not be blank'.format([i]))[0]"
+                      optionalOldSelf: true
+                      rule: (oldSelf.hasValue() && self == oldSelf.value()) || self.all(item, !item.uri.matches(r'^[\s\pZ]*$'))
+                    - messageExpression: "[self.map(item, !item.uri.matches(r'[\\x00-\\x1f]') || item.uri.matches(r'^[\\s\\pZ]*$')).indexOf(false)].map(i, 'sources[%d].uri: should not hold a control character'.format([i]))[0]"
+                      optionalOldSelf: true
+                      rule: (oldSelf.hasValue() && self == oldSelf.value()) || self.all(item, !item.uri.matches(r'[\x00-\x1f]') || item.uri.matches(r'^[\s\pZ]*$'))
+                    - messageExpression: "[self.map(item, !item.uri.matches('^[a-z][a-z0-9]+:/([^/]|$)')).indexOf(false)].map(i, 'sources[%d].uri: a URI needs two slashes, as in %s://'.format([i, self[i].uri.find('^[a-z0-9]+')]))[0]"
+                      optionalOldSelf: true
+                      rule: (oldSelf.hasValue() && self == oldSelf.value()) || self.all(item, !item.uri.matches('^[a-z][a-z0-9]+:/([^/]|$)'))
+                    - messageExpression: "[self.map(item, item.uri.startsWith('/') || item.uri.startsWith('file:///') || item.uri.startsWith('local:///') || (item.uri.contains('://') && !(item.uri.startsWith('file://') || item.uri.startsWith('local://'))) || item.uri.matches(r'^[\\s\\pZ]*$') || item.uri.matches('^[a-z][a-z0-9]+:/([^/]|$)')).indexOf(false)].map(i, 'sources[%d].uri: %s is a relative path, which means nothing in a pod; give a URI such as s3://bucket/folder, or an absolute path on a volume'.format([i, self[i].uri]))[0]"
+                      optionalOldSelf: true
+                      rule: (oldSelf.hasValue() && self == oldSelf.value()) || self.all(item, item.uri.startsWith('/') || item.uri.startsWith('file:///') || item.uri.startsWith('local:///') || (item.uri.contains('://') && !(item.uri.startsWith('file://') || item.uri.startsWith('local://'))) || item.uri.matches(r'^[\s\pZ]*$') || item.uri.matches('^[a-z][a-z0-9]+:/([^/]|$)'))
                   validation:
                     description: Held-out data, on which the validation loss is measured.
                     items:
@@ -289,6 +331,22 @@ spec:
                       type: object
                     maxItems: 256
                     type: array
+                    x-kubernetes-validations:
+                    - messageExpression: "'%s is used twice'.format([self.filter(item, !(!has(item.name) || [{item.name: 0}].all(own, self.exists_one(other, has(other.name) && other.name in own))))[0].name])"
+                      optionalOldSelf: true
+                      rule: '(oldSelf.hasValue() && self == oldSelf.value()) || self.all(item, !has(item.name) || [{item.name: 0}].all(own, self.exists_one(other, has(other.name) && other.name in own)))'
+                    - messageExpression: "[self.map(item, !item.uri.matches(r'^[\\s\\pZ]*$')).indexOf(false)].map(i, 'validation[%d].uri: should not be blank'.format([i]))[0]"
+                      optionalOldSelf: true
+                      rule: (oldSelf.hasValue() && self == oldSelf.value()) || self.all(item, !item.uri.matches(r'^[\s\pZ]*$'))
+                    - messageExpression: "[self.map(item, !item.uri.matches(r'[\\x00-\\x1f]') || item.uri.matches(r'^[\\s\\pZ]*$')).indexOf(false)].map(i, 'validation[%d].uri: should not hold a control character'.format([i]))[0]"
+                      optionalOldSelf: true
+                      rule: (oldSelf.hasValue() && self == oldSelf.value()) || self.all(item, !item.uri.matches(r'[\x00-\x1f]') || item.uri.matches(r'^[\s\pZ]*$'))
+                    - messageExpression: "[self.map(item, !item.uri.matches('^[a-z][a-z0-9]+:/([^/]|$)')).indexOf(false)].map(i, 'validation[%d].uri: a URI needs two slashes, as in %s://'.format([i, self[i].uri.find('^[a-z0-9]+')]))[0]"
+                      optionalOldSelf: true
+                      rule: (oldSelf.hasValue() && self == oldSelf.value()) || self.all(item, !item.uri.matches('^[a-z][a-z0-9]+:/([^/]|$)'))
+                    - messageExpression: "[self.map(item, item.uri.startsWith('/') || item.uri.startsWith('file:///') || item.uri.startsWith('local:///') || (item.uri.contains('://') && !(item.uri.startsWith('file://') || item.uri.startsWith('local://'))) || item.uri.matches(r'^[\\s\\pZ]*$') || item.uri.matches('^[a-z][a-z0-9]+:/([^/]|$)')).indexOf(false)].map(i, 'validation[%d].uri: %s is a relative path, which means nothing in a pod; give a URI such as s3://bucket/folder, or an absolute path on a volume'.format([i, self[i].uri]))[0]"
+                      optionalOldSelf: true
+                      rule: (oldSelf.hasValue() && self == oldSelf.value()) || self.all(item, item.uri.startsWith('/') || item.uri.startsWith('file:///') || item.uri.startsWith('local:///') || (item.uri.contains('://') && !(item.uri.startsWith('file://') || item.uri.startsWith('local://'))) || item.uri.matches(r'^[\s\pZ]*$') || item.uri.matches('^[a-z][a-z0-9]+:/([^/]|$)'))
                     default: []
                   sequenceLength:
                     description: Tokens in one sample. For SFTJob and DPOJob, the most in one conversation.
@@ -314,8 +372,21 @@ spec:
                 description: How long and how to train. Give at most one of tokens, steps and epochs.
                 properties:
                   tokens:
+                    maxLength: 64
+                    maximum: 10000000000000000
+                    minimum: 1
                     pattern: ^([0-9]+(\.[0-9]+)?)([KMBT]?)$
                     description: Tokens to train on, rounded up to whole steps. K, M, B and T are powers of 1,000.
+                    x-kubernetes-validations:
+                    - messageExpression: "'%s is not a whole number of tokens; is its K, M, B or T missing?'.format([self])"
+                      optionalOldSelf: true
+                      rule: (oldSelf.hasValue() && self == oldSelf.value()) || type(self) != string || !self.matches(r'\.(\d{0,}[1-9]0*|\d{3,}[1-9]0*K|\d{6,}[1-9]0*M|\d{9,}[1-9]0*B|\d{12,}[1-9]0*T)$')
+                    - message: should be greater than or equal to 1
+                      optionalOldSelf: true
+                      rule: (oldSelf.hasValue() && self == oldSelf.value()) || type(self) != string || !self.matches(r'^([0-9]+(\.[0-9]+)?)([KMBT]?)$') || self.matches('[1-9]')
+                    - message: should be less than or equal to 10000000000000000
+                      optionalOldSelf: true
+                      rule: "(oldSelf.hasValue() && self == oldSelf.value()) || type(self) != string || !self.matches(r'^([0-9]+(\\.[0-9]+)?)([KMBT]?)$') || double(self.find('[0-9.]+')) * {'': 1.000000e+00, 'K': 1.000000e+03, 'M': 1.000000e+06, 'B': 1.000000e+09, 'T': 1.000000e+12}[self.find('[KMBT]')] <= 1.000000e+16"
                     x-kubernetes-int-or-string: true
                   steps:
                     maximum: 1000000000
@@ -377,6 +448,10 @@ spec:
                           type: object
                         maxItems: 32
                         type: array
+                        x-kubernetes-validations:
+                        - message: each point must come after the one before it
+                          optionalOldSelf: true
+                          rule: (oldSelf.hasValue() && self == oldSelf.value()) || self.map(a, a.at).isSorted() && self.all(a, self.exists_one(b, a.at == b.at))
                         default:
                         - at: 0.8
                           factor: 0.316
@@ -509,11 +584,40 @@ spec:
                 maxLength: 4096
                 minLength: 1
                 type: string
+                x-kubernetes-validations:
+                - message: should not be blank
+                  optionalOldSelf: true
+                  rule: (oldSelf.hasValue() && self == oldSelf.value()) || !self.matches(r'^[\s\pZ]*$')
+                - message: should not hold a control character
+                  optionalOldSelf: true
+                  rule: (oldSelf.hasValue() && self == oldSelf.value()) || !self.matches(r'[\x00-\x1f]') || self.matches(r'^[\s\pZ]*$')
+                - messageExpression: "'a URI needs two slashes, as in %s://'.format([self.find('^[a-z0-9]+')])"
+                  optionalOldSelf: true
+                  rule: (oldSelf.hasValue() && self == oldSelf.value()) || !self.matches('^[a-z][a-z0-9]+:/([^/]|$)')
+                - messageExpression: "'%s is a relative path, which means nothing in a pod; give a URI such as s3://bucket/folder, or an absolute path on a volume'.format([self])"
+                  optionalOldSelf: true
+                  rule: (oldSelf.hasValue() && self == oldSelf.value()) || self.startsWith('/') || self.startsWith('file:///') || self.startsWith('local:///') || (self.contains('://') && !(self.startsWith('file://') || self.startsWith('local://'))) || self.matches(r'^[\s\pZ]*$') || self.matches('^[a-z][a-z0-9]+:/([^/]|$)')
+                - messageExpression: "'%s would vanish with the pods; use s3://bucket/folder'.format([self])"
+                  optionalOldSelf: true
+                  rule: (oldSelf.hasValue() && self == oldSelf.value()) || !self.startsWith('memory://')
               tokenCache:
                 maxLength: 4096
                 minLength: 1
                 type: string
                 description: "A folder where jobs note which tokens their outputs hold, so that a later job copies them instead of tokenising again, or `none`. Default: `.outlast-tokens` beside the output, and the user's own cache folder."
+                x-kubernetes-validations:
+                - message: should not be blank
+                  optionalOldSelf: true
+                  rule: (oldSelf.hasValue() && self == oldSelf.value()) || self == 'none' || !self.matches(r'^[\s\pZ]*$')
+                - message: should not hold a control character
+                  optionalOldSelf: true
+                  rule: (oldSelf.hasValue() && self == oldSelf.value()) || self == 'none' || !self.matches(r'[\x00-\x1f]') || self.matches(r'^[\s\pZ]*$')
+                - messageExpression: "'a URI needs two slashes, as in %s://'.format([self.find('^[a-z0-9]+')])"
+                  optionalOldSelf: true
+                  rule: (oldSelf.hasValue() && self == oldSelf.value()) || self == 'none' || !self.matches('^[a-z][a-z0-9]+:/([^/]|$)')
+                - messageExpression: "'%s is a relative path, which means nothing in a pod; give a URI such as s3://bucket/folder, or an absolute path on a volume'.format([self])"
+                  optionalOldSelf: true
+                  rule: (oldSelf.hasValue() && self == oldSelf.value()) || self == 'none' || self.startsWith('/') || self.startsWith('file:///') || self.startsWith('local:///') || (self.contains('://') && !(self.startsWith('file://') || self.startsWith('local://'))) || self.matches(r'^[\s\pZ]*$') || self.matches('^[a-z][a-z0-9]+:/([^/]|$)')
               nodes:
                 description: The machines to train on. They change the speed, never the result.
                 properties:
@@ -593,6 +697,7 @@ spec:
                 properties:
                   maxInterval:
                     description: The longest time between two checkpoints. Frequent failures make it shorter.
+                    maxLength: 64
                     pattern: ^([0-9]+(\.[0-9]+)?(ms|s|m|h))+$
                     type: string
                     default: 5m
@@ -605,7 +710,7 @@ spec:
                 x-kubernetes-validations:
                 - fieldPath: .maxInterval
                   message: must be longer than zero
-                  rule: duration(self.maxInterval) > duration('0s')
+                  rule: self.maxInterval.matches('[1-9]')
                 default:
                   maxInterval: 5m
                   keep: 3
@@ -672,6 +777,55 @@ spec:
                           annotations: {}
                       spec:
                         description: Any part of a Kubernetes PodSpec. The container that trains is named `outlast`.
+                        properties:
+                          containers:
+                            description: Containers as in a pod, merged by name.
+                            items:
+                              properties:
+                                name:
+                                  description: The container that trains is named `outlast`.
+                                  type: string
+                                env:
+                                  description: Variables as in a pod, merged by name.
+                                  items:
+                                    properties:
+                                      name:
+                                        description: The variable's name.
+                                        type: string
+                                    required:
+                                    - name
+                                    type: object
+                                    x-kubernetes-preserve-unknown-fields: true
+                                  type: array
+                                volumeMounts:
+                                  description: Mounts as in a pod, merged by path.
+                                  items:
+                                    properties:
+                                      name:
+                                        description: The volume to mount.
+                                        type: string
+                                    required:
+                                    - name
+                                    type: object
+                                    x-kubernetes-preserve-unknown-fields: true
+                                  type: array
+                              required:
+                              - name
+                              type: object
+                              x-kubernetes-preserve-unknown-fields: true
+                            type: array
+                          volumes:
+                            description: Volumes as in a pod, merged by name.
+                            items:
+                              properties:
+                                name:
+                                  description: The volume's name.
+                                  type: string
+                              required:
+                              - name
+                              type: object
+                              x-kubernetes-preserve-unknown-fields: true
+                            type: array
                         type: object
                         default: {}
                         x-kubernetes-preserve-unknown-fields: true
@@ -705,6 +859,55 @@ spec:
                           annotations: {}
                       spec:
                         description: Any part of a Kubernetes PodSpec. The container that trains is named `outlast`.
+                        properties:
+                          containers:
+                            description: Containers as in a pod, merged by name.
+                            items:
+                              properties:
+                                name:
+                                  description: The container that trains is named `outlast`.
+                                  type: string
+                                env:
+                                  description: Variables as in a pod, merged by name.
+                                  items:
+                                    properties:
+                                      name:
+                                        description: The variable's name.
+                                        type: string
+                                    required:
+                                    - name
+                                    type: object
+                                    x-kubernetes-preserve-unknown-fields: true
+                                  type: array
+                                volumeMounts:
+                                  description: Mounts as in a pod, merged by path.
+                                  items:
+                                    properties:
+                                      name:
+                                        description: The volume to mount.
+                                        type: string
+                                    required:
+                                    - name
+                                    type: object
+                                    x-kubernetes-preserve-unknown-fields: true
+                                  type: array
+                              required:
+                              - name
+                              type: object
+                              x-kubernetes-preserve-unknown-fields: true
+                            type: array
+                          volumes:
+                            description: Volumes as in a pod, merged by name.
+                            items:
+                              properties:
+                                name:
+                                  description: The volume's name.
+                                  type: string
+                              required:
+                              - name
+                              type: object
+                              x-kubernetes-preserve-unknown-fields: true
+                            type: array
                         type: object
                         default: {}
                         x-kubernetes-preserve-unknown-fields: true
@@ -993,6 +1196,55 @@ spec:
                             type: object
                           spec:
                             description: Any part of a Kubernetes PodSpec. The container that trains is named `outlast`.
+                            properties:
+                              containers:
+                                description: Containers as in a pod, merged by name.
+                                items:
+                                  properties:
+                                    name:
+                                      description: The container that trains is named `outlast`.
+                                      type: string
+                                    env:
+                                      description: Variables as in a pod, merged by name.
+                                      items:
+                                        properties:
+                                          name:
+                                            description: The variable's name.
+                                            type: string
+                                        required:
+                                        - name
+                                        type: object
+                                        x-kubernetes-preserve-unknown-fields: true
+                                      type: array
+                                    volumeMounts:
+                                      description: Mounts as in a pod, merged by path.
+                                      items:
+                                        properties:
+                                          name:
+                                            description: The volume to mount.
+                                            type: string
+                                        required:
+                                        - name
+                                        type: object
+                                        x-kubernetes-preserve-unknown-fields: true
+                                      type: array
+                                  required:
+                                  - name
+                                  type: object
+                                  x-kubernetes-preserve-unknown-fields: true
+                                type: array
+                              volumes:
+                                description: Volumes as in a pod, merged by name.
+                                items:
+                                  properties:
+                                    name:
+                                      description: The volume's name.
+                                      type: string
+                                  required:
+                                  - name
+                                  type: object
+                                  x-kubernetes-preserve-unknown-fields: true
+                                type: array
                             type: object
                             x-kubernetes-preserve-unknown-fields: true
                         type: object
@@ -1015,6 +1267,55 @@ spec:
                             type: object
                           spec:
                             description: Any part of a Kubernetes PodSpec. The container that trains is named `outlast`.
+                            properties:
+                              containers:
+                                description: Containers as in a pod, merged by name.
+                                items:
+                                  properties:
+                                    name:
+                                      description: The container that trains is named `outlast`.
+                                      type: string
+                                    env:
+                                      description: Variables as in a pod, merged by name.
+                                      items:
+                                        properties:
+                                          name:
+                                            description: The variable's name.
+                                            type: string
+                                        required:
+                                        - name
+                                        type: object
+                                        x-kubernetes-preserve-unknown-fields: true
+                                      type: array
+                                    volumeMounts:
+                                      description: Mounts as in a pod, merged by path.
+                                      items:
+                                        properties:
+                                          name:
+                                            description: The volume to mount.
+                                            type: string
+                                        required:
+                                        - name
+                                        type: object
+                                        x-kubernetes-preserve-unknown-fields: true
+                                      type: array
+                                  required:
+                                  - name
+                                  type: object
+                                  x-kubernetes-preserve-unknown-fields: true
+                                type: array
+                              volumes:
+                                description: Volumes as in a pod, merged by name.
+                                items:
+                                  properties:
+                                    name:
+                                      description: The volume's name.
+                                      type: string
+                                  required:
+                                  - name
+                                  type: object
+                                  x-kubernetes-preserve-unknown-fields: true
+                                type: array
                             type: object
                             x-kubernetes-preserve-unknown-fields: true
                         type: object
@@ -1129,3 +1430,7 @@ spec:
         x-kubernetes-validations:
         - rule: size(self.metadata.name) <= 63
           message: metadata.name must have at most 63 characters
+        - rule: (oldSelf.hasValue() && true) || !has(self.spec.model.fromJob) || self.spec.model.fromJob.kind != self.kind || self.spec.model.fromJob.name != self.metadata.name
+          fieldPath: .spec.model.fromJob
+          messageExpression: "'the references form a cycle: %s %s -> %s %s'.format([self.kind, self.metadata.name, self.kind, self.metadata.name])"
+          optionalOldSelf: true

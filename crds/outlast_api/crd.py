@@ -8,12 +8,16 @@ from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue
 from pydantic_core import core_schema
 from ruamel.yaml import YAML
 
+from outlast_api.crd_field_rules import field_rules
 from outlast_api.crd_rules import RULES
 from outlast_api.job import GROUP, KINDS, VERSION, Job, spec_type
+from outlast_api.pod_spec import CONTAINER, PodTemplate
 from outlast_api.schema import Record
 from outlast_api.status import JobStatus
 
 Schema = dict[str, Any]
+
+_RULES = "x-kubernetes-validations"
 
 # Name, type, path, and whether only `-o wide` shows it.
 _COLUMNS = [
@@ -21,13 +25,13 @@ _COLUMNS = [
     ("Reason", "string", ".status.reason", False),
     ("Nodes", "integer", ".status.nodes", False),
     ("Wanted", "integer", ".spec.nodes.count", False),
+    ("Layout", "string", ".status.layout", False),
     ("Step", "integer", ".status.step", False),
     ("Steps", "integer", ".status.steps", False),
     ("Loss", "number", ".status.loss", False),
+    ("Left", "string", ".status.timeLeft", False),
     ("Age", "date", ".metadata.creationTimestamp", False),
-    ("DP", "integer", ".status.dp", True),
-    ("TP", "integer", ".status.tp", True),
-    ("PP", "integer", ".status.pp", True),
+    ("Transport", "string", ".status.transport", True),
     ("Checkpoint", "integer", ".status.checkpointStep", True),
     ("Message", "string", ".status.message", True),
 ]
@@ -47,8 +51,35 @@ def file_name(kind: str) -> str:
 
 class _WithRules(GenerateJsonSchema):
     def model_schema(self, schema: core_schema.ModelSchema) -> JsonSchemaValue:
-        rules = RULES.get(schema["cls"])
-        return super().model_schema(schema) | ({"x-kubernetes-validations": rules} if rules else {})
+        model, node = schema["cls"], super().model_schema(schema)
+        for field, rules in field_rules(model).items():
+            node["properties"][field][_RULES] = rules
+        if model is PodTemplate:
+            node["properties"]["spec"]["properties"] = _merged_lists()
+        return node | ({_RULES: RULES[model]} if model in RULES else {})
+
+
+def _merged_lists() -> Schema:
+    """What PodTemplate's validator asks of the lists that merge item by item."""
+
+    def named(description: str, name: str, **lists: Schema) -> Schema:
+        item = {
+            "type": "object",
+            "required": ["name"],
+            "properties": {"name": {"type": "string", "description": name}, **lists},
+            "additionalProperties": True,
+        }
+        return {"type": "array", "description": description, "items": item}
+
+    return {
+        "containers": named(
+            "Containers as in a pod, merged by name.",
+            f"The container that trains is named `{CONTAINER}`.",
+            env=named("Variables as in a pod, merged by name.", "The variable's name."),
+            volumeMounts=named("Mounts as in a pod, merged by path.", "The volume to mount."),
+        ),
+        "volumes": named("Volumes as in a pod, merged by name.", "The volume's name."),
+    }
 
 
 def structural_schema(model: type[Record], with_defaults: bool) -> Schema:
@@ -70,8 +101,8 @@ def structural_schema(model: type[Record], with_defaults: bool) -> Schema:
                 node |= {bound.lower(): node[f"exclusive{bound}"], f"exclusive{bound}": True}
         if node.get("additionalProperties") is True:
             node["x-kubernetes-preserve-unknown-fields"] = node.pop("additionalProperties")
-        if "items" in node:
-            node["items"] = convert(node["items"])
+        for key in node.keys() & {"items", "additionalProperties"}:
+            node[key] = convert(node[key])
         if "properties" in node:
             node["properties"] = {key: convert(value) for key, value in node["properties"].items()}
         return node
@@ -114,7 +145,7 @@ def definition(kind: str) -> Schema:
             "spec": structural_schema(spec_type(job), with_defaults=True),
             "status": structural_schema(JobStatus, with_defaults=False),
         },
-        "x-kubernetes-validations": RULES[Job],
+        _RULES: RULES[Job],
     }
     scale = {
         "specReplicasPath": ".spec.nodes.count",

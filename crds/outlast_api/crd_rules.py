@@ -1,12 +1,13 @@
 """The models' validators again in CEL, so that `kubectl apply` refuses a wrong job itself.
 
-A rule's `self` already has its defaults. What has no rule here fails the job when the operator
-first reads it.
+A rule's `self` already has its defaults. What has no rule here or in crd_field_rules.py fails the
+job when the operator first reads it. Wrap a rule that stored jobs may break in `once_written`.
 """
 
 import json
 from collections.abc import Callable
 
+from outlast_api.cel import Rule, once_written, rule
 from outlast_api.data_spec import DataSpec
 from outlast_api.job import (
     ONLY_FOR_PRETRAINING,
@@ -22,18 +23,8 @@ from outlast_api.model_spec import PRESETS, SETTINGS_OF_NEW_MODELS, JobReference
 from outlast_api.schema import Record
 from outlast_api.training_spec import DPOTraining, TrainingSpec, TuningTraining
 
-Rule = dict[str, str]
-
 MAX_NAME_LENGTH = 63
 """A job's name is the value of a label on its pods."""
-
-
-def _rule(holds: str, field: str, message: str, *values: str) -> Rule:
-    """`message` has a %d for each of the CEL expressions in `values`."""
-    rule = {"rule": holds, "fieldPath": f".{field}"} if field else {"rule": holds}
-    if values:
-        return rule | {"messageExpression": f"'{message}'.format([{', '.join(values)}])"}
-    return rule | {"message": message}
 
 
 def _size(of_shape: str, of_preset: Callable[[Shape], int]) -> str:
@@ -75,20 +66,20 @@ def _layout_rules(fixed_length: bool) -> list[Rule]:
         *checks,
         (f"{pp} <= {layers}", "parallelism.pp", too_deep, pp, layers),
     ]:
-        rules.append(_rule(" || ".join([unsized, *excuses, holds]), *complaint))
+        rules.append(rule(" || ".join([unsized, *excuses, holds]), *complaint))
         excuses.append(f"!({holds})")
     enough = f"(!({unsized}) && ({' || '.join(excuses)})) || {tp} * {pp} <= {workers}"
-    return [*rules, _rule(enough, "parallelism", too_few, tp, pp, f"{tp} * {pp}", workers)]
+    return [*rules, rule(enough, "parallelism", too_few, tp, pp, f"{tp} * {pp}", workers)]
 
 
 def _immutable(field: str) -> Rule:
     message = "cannot change once the job exists; make a new job, with a new output"
-    return _rule(f"self.{field} == oldSelf.{field}", field, message)
+    return rule(f"self.{field} == oldSelf.{field}", field, message)
 
 
 def _weighted_alike(field: str) -> Rule:
     holds = f"self.{field}.all(s, has(s.weight)) || self.{field}.all(s, !has(s.weight))"
-    return _rule(holds, field, "give a weight for every source or for none")
+    return rule(holds, field, "give a weight for every source or for none")
 
 
 def _given(*fields: str) -> str:
@@ -99,18 +90,18 @@ def _given(*fields: str) -> str:
 def _comes_with_weights(name: str) -> Rule:
     field = ModelSpec.model_fields[name]
     holds = f"!(has(self.weights) || has(self.fromJob)) || self.{field.alias} == {field.default:f}"
-    return _rule(holds, str(field.alias), "comes with the weights; remove it")
+    return rule(holds, str(field.alias), "comes with the weights; remove it")
 
 
 _FIXED = [*map(_immutable, ["model", "data", "training", "output"])]
 _LENGTHS = _given("tokens", "steps", "epochs")
-_AT_MOST_ONE_LENGTH = _rule(f"{_LENGTHS} <= 1", "", "give at most one of tokens, steps and epochs")
+_AT_MOST_ONE_LENGTH = rule(f"{_LENGTHS} <= 1", "", "give at most one of tokens, steps and epochs")
 _TUNING_RULES = [
     *_FIXED,
     *_layout_rules(fixed_length=False),
-    _rule("!self.data.maskBetweenDocuments", "data.maskBetweenDocuments", ONLY_FOR_PRETRAINING),
+    rule("!self.data.maskBetweenDocuments", "data.maskBetweenDocuments", ONLY_FOR_PRETRAINING),
     *(
-        _rule(
+        rule(
             f"self.data.{key}.all(s, s.textField == 'text')",
             f"data.{key}",
             f"textField: {ONLY_FOR_PRETRAINING}",
@@ -121,21 +112,31 @@ _TUNING_RULES = [
 
 RULES: dict[type[Record], list[Rule]] = {
     Job: [
-        _rule(
+        rule(
             f"size(self.metadata.name) <= {MAX_NAME_LENGTH}",
             "",
             f"metadata.name must have at most {MAX_NAME_LENGTH} characters",
-        )
+        ),
+        once_written(
+            rule(
+                "!has(self.spec.model.fromJob) || self.spec.model.fromJob.kind != self.kind "
+                "|| self.spec.model.fromJob.name != self.metadata.name",
+                "spec.model.fromJob",
+                "the references form a cycle: %s %s -> %s %s",
+                *["self.kind", "self.metadata.name"] * 2,
+            ),
+            unchanged="true",  # neither the name nor the model can change
+        ),
     ],
     PretrainSpec: [
         *_FIXED,
         *_layout_rules(fixed_length=True),
-        _rule("!has(self.model.chatTemplate)", "model.chatTemplate", ONLY_FOR_TUNING),
+        rule("!has(self.model.chatTemplate)", "model.chatTemplate", ONLY_FOR_TUNING),
     ],
     SFTSpec: _TUNING_RULES,
     DPOSpec: _TUNING_RULES,
     ModelSpec: [
-        _rule(
+        rule(
             f"{_given('preset', 'shape', 'weights', 'fromJob')} == 1",
             "",
             "give exactly one of preset, shape, weights and fromJob",
@@ -144,17 +145,17 @@ RULES: dict[type[Record], list[Rule]] = {
     ],
     # Only here: a name in a file for `outlast run` may be any text.
     JobReference: [
-        _rule("self.name.matches('^[a-z0-9][-a-z0-9.]*$')", "name", "is not the name of a resource")
+        rule("self.name.matches('^[a-z0-9][-a-z0-9.]*$')", "name", "is not the name of a resource")
     ],
     Shape: [
-        _rule(
+        rule(
             "self.hiddenSize % (2 * self.heads) == 0",
             "heads",
             "%d heads do not split hiddenSize %d into heads of an even size",
             "self.heads",
             "self.hiddenSize",
         ),
-        _rule(
+        rule(
             "!has(self.kvHeads) || self.heads % self.kvHeads == 0",
             "kvHeads",
             "%d does not divide heads (%d)",
@@ -163,14 +164,14 @@ RULES: dict[type[Record], list[Rule]] = {
         ),
     ],
     DataSpec: [_weighted_alike("sources"), _weighted_alike("validation")],
-    TrainingSpec: [_rule(f"{_LENGTHS} == 1", "", "give exactly one of tokens, steps and epochs")],
+    TrainingSpec: [rule(f"{_LENGTHS} == 1", "", "give exactly one of tokens, steps and epochs")],
     TuningTraining: [_AT_MOST_ONE_LENGTH],
     DPOTraining: [_AT_MOST_ONE_LENGTH],
     NodesSpec: [
-        _rule(
+        rule(
             "self.min <= self.count", "min", "%d is more than count (%d)", "self.min", "self.count"
         ),
-        _rule(
+        rule(
             "self.gpusPerNode == 0 || "
             "self.?workersPerNode.orValue(self.gpusPerNode) == self.gpusPerNode",
             "workersPerNode",
@@ -178,8 +179,6 @@ RULES: dict[type[Record], list[Rule]] = {
         ),
     ],
     CheckpointSpec: [
-        _rule(
-            "duration(self.maxInterval) > duration('0s')", "maxInterval", "must be longer than zero"
-        )
+        rule("self.maxInterval.matches('[1-9]')", "maxInterval", "must be longer than zero")
     ],
 }

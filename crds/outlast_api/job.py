@@ -9,7 +9,16 @@ from outlast_api.data_spec import DataSpec
 from outlast_api.model_spec import JobReference, Kind, ModelSpec
 from outlast_api.pod_spec import PodsSpec
 from outlast_api.quantities import Duration
-from outlast_api.schema import Count, Location, Natural, Record, Section, Text, field_error
+from outlast_api.schema import (
+    Count,
+    Location,
+    Natural,
+    NotBoolean,
+    Record,
+    Section,
+    Text,
+    field_error,
+)
 from outlast_api.training_spec import (
     MAX_BATCH_SIZE,
     DPOTraining,
@@ -67,7 +76,7 @@ class ParallelismSpec(Section):
     ffnSize and sequenceLength."""
     pp: Count | None = None
     """Pipeline stages, at most one for each layer."""
-    zero: Literal[1] | None = None
+    zero: Annotated[Literal[1], NotBoolean] | None = None
     """ZeRO stage. 1 shards master weights and moments over the replicas."""
     micro_batch_size: Annotated[Count, Field(le=MAX_BATCH_SIZE)] | None = None
     """Sequences in one forward pass. SFTJob and DPOJob pack conversations into this many times

@@ -9,8 +9,10 @@ from pydantic import AfterValidator, BeforeValidator, Field, WithJsonSchema
 TOKENS_PATTERN = r"^([0-9]+(\.[0-9]+)?)([KMBT]?)$"
 DURATION_PATTERN = r"^([0-9]+(\.[0-9]+)?(ms|s|m|h))+$"
 
+TOKEN_UNITS = {"": 1, "K": 10**3, "M": 10**6, "B": 10**9, "T": 10**12}
+MAX_TOKENS = 10**16
+
 _MAX_LENGTH = 64
-_TOKEN_UNITS = {"": 1, "K": 10**3, "M": 10**6, "B": 10**9, "T": 10**12}
 _SECONDS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600}
 
 
@@ -22,7 +24,7 @@ def parse_tokens(given: Any) -> int:
     match = _match(TOKENS_PATTERN, f"{given:f}" if isinstance(given, float) else str(given))
     if not match:
         raise ValueError(f"expected a count such as 500000, 300M, 1.5B or 2T, not {given!r:.80}")
-    tokens = Decimal(match[1]) * _TOKEN_UNITS[match[3]]
+    tokens = Decimal(match[1]) * TOKEN_UNITS[match[3]]
     if tokens != int(tokens):
         raise ValueError(f"{given} is not a whole number of tokens; is its K, M, B or T missing?")
     return int(tokens)
@@ -47,13 +49,21 @@ def _check_positive(duration: str) -> str:
 
 Tokens = Annotated[
     int,
-    Field(ge=1, le=10**16),
+    Field(ge=1, le=MAX_TOKENS),
     BeforeValidator(parse_tokens),
-    WithJsonSchema({"anyOf": [{"type": "integer"}, {"type": "string"}], "pattern": TOKENS_PATTERN}),
+    WithJsonSchema(
+        {
+            "anyOf": [{"type": "integer"}, {"type": "string"}],
+            "minimum": 1,
+            "maximum": MAX_TOKENS,
+            "pattern": TOKENS_PATTERN,
+            "maxLength": _MAX_LENGTH,
+        }
+    ),
 ]
 Duration = Annotated[
     str,
     BeforeValidator(_check_duration),
     AfterValidator(_check_positive),
-    WithJsonSchema({"type": "string", "pattern": DURATION_PATTERN}),
+    WithJsonSchema({"type": "string", "pattern": DURATION_PATTERN, "maxLength": _MAX_LENGTH}),
 ]

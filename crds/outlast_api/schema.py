@@ -4,7 +4,7 @@ import difflib
 import re
 from typing import Annotated, Any
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, model_validator
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 from pydantic.alias_generators import to_camel
 from pydantic_core import PydanticCustomError
 
@@ -25,6 +25,15 @@ def _check_location(given: str) -> str:
         raise ValueError(f"a URI needs two slashes, as in {scheme[1]}://")
     return given
 
+
+def _refuse_booleans(given: Any) -> Any:
+    if isinstance(given, bool):
+        raise ValueError(f"should be a number, not {given}")
+    return given
+
+
+# For a Literal of integers, which takes True for 1 even when it is strict.
+NotBoolean = BeforeValidator(_refuse_booleans)
 
 # A path or a URI.
 Location = Annotated[Text, AfterValidator(_check_location)]

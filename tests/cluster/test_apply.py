@@ -2,15 +2,24 @@
 
 import json
 import random
+import re
+from collections import Counter
 
 import pytest
+from kubernetes import client, config
 
+from outlast_api import crd
+from outlast_api.chains import link_jobs
 from outlast_api.errors import InputError
+from outlast_api.job import GROUP, VERSION
 from outlast_api.jobfile import load_jobs
 from outlast_api.model_spec import PRESETS
 from outlast_api.validation import parse_job
+from outlast_operator.admission import read_job
 from tests.cluster.kubectl import ROOT, CommandError, Namespace
+from tests.cluster.mutations import mutants
 from tests.operator.jobs import job
+from tests.waiting import wait_until
 
 pytestmark = pytest.mark.cluster
 
@@ -39,29 +48,74 @@ WRONG_IN_THE_SAME_WORDS = {
     "a mask in SFT": {"kind": "SFTJob", "data": {"maskBetweenDocuments": True}},
     "a textField": {"kind": "SFTJob", "data": {"sources": [{"uri": "s3://a", "textField": "b"}]}},
     "a template in pretraining": {"model": {"chatTemplate": "a"}},
+    "twin sources": {"data": {"sources": [{"name": "en", "uri": "s3://a"}] * 2}},
+    "a blank source": {"data": {"validation": [{"uri": "s3://a"}, {"uri": " "}]}},
+    "a relative source": {"data": {"sources": [{"uri": "s3://a"}, {"uri": "corpus"}]}},
+    "one slash": {"output": "gs:/runs"},
+    "a relative output": {"output": "runs/x"},
+    "a fraction of a token": {"training": {"steps": None, "tokens": "1.5"}},
+    "drops out of order": {
+        "training": {"schedule": {"decayPoints": [{"at": at, "factor": 0.1} for at in (0.9, 0.8)]}}
+    },
+    "its own parent": {
+        "model": {"preset": None, "fromJob": {"kind": "PretrainJob", "name": "demo"}}
+    },
 }
+# The server drops or rewrites both, so the job that it stores is valid.
+ONLY_VALIDATE_REFUSES = {
+    "a whole number written as a float": r"should be a valid integer, not \d+\.0$",
+    "a null for a list in a pod template": r"^spec\.pods\..*: should be a list$",
+}
+# Each could only wait for ever or fail on Kubernetes.
+ONLY_THE_SERVER_REFUSES = {
+    "a parent that cannot exist": "is not the name of a resource",
+    "an output in memory": "would vanish with the pods",
+}
+
+
+def validate(resource):
+    """What `outlast validate` checks, and that no path is relative."""
+    link_jobs([read_job(resource)])
 
 
 @pytest.fixture(scope="module")
 def dry_run(chart):
-    def apply(resource):
-        return json.loads(Namespace("default").apply(resource, "--dry-run=server", "-o", "json"))
+    """Sends what `kubectl apply --dry-run=server` does, over one connection."""
 
-    return apply
+    def create(resource):
+        body = json.loads(json.dumps(resource), parse_float=_as_kubectl_writes)
+        where = GROUP, VERSION, "default", crd.plural(resource["kind"])
+        try:
+            return jobs.create_namespaced_custom_object(
+                *where, body, dry_run="All", field_validation="Strict"
+            )
+        except client.ApiException as error:
+            if error.status not in (400, 422):
+                raise
+            raise CommandError(json.loads(error.body)["message"]) from None
+
+    with config.new_client_from_config() as connection:
+        jobs = client.CustomObjectsApi(connection)
+        yield create
 
 
-def test_a_misspelt_field_is_refused(dry_run):
+def _as_kubectl_writes(text):
+    number = float(text)
+    return int(number) if number.is_integer() and abs(number) < 1e21 else number
+
+
+def test_a_misspelt_field_is_refused(chart):
     with pytest.raises(CommandError, match=r'unknown field "spec\.training\.learningRat"'):
-        dry_run(job(training={"learningRat": 0.1}))
+        Namespace("default").apply(job(training={"learningRat": 0.1}), "--dry-run=server")
 
 
 @pytest.mark.parametrize("case", WRONG_IN_THE_SAME_WORDS)
-def test_apply_refuses_in_the_words_of_validate(dry_run, case):
+def test_apply_refuses_in_the_words_of_validate(chart, case):
     resource = job(**WRONG_IN_THE_SAME_WORDS[case])
     with pytest.raises(InputError) as local:
-        parse_job(resource)
+        validate(resource)
     with pytest.raises(CommandError) as server:
-        dry_run(resource)
+        Namespace("default").apply(resource, "--dry-run=server")
     field, message = str(local.value).split(": ", 1)
     assert field.partition("[")[0] in str(server.value)
     assert message in str(server.value)
@@ -85,17 +139,39 @@ def test_the_server_and_the_models_agree_on_random_layouts(dry_run):
             nodes={"count": pick([2, 8]), pick(["gpusPerNode", "workersPerNode"]): pick([1, 4])},
             parallelism={"tp": pick([None, 2, 3, 8]), "pp": pick([None, 2, 4])},
         )
-        verdicts.append(_accepts(parse_job, resource))
-        assert _accepts(dry_run, resource) == verdicts[-1], resource
+        verdicts.append(not _complaint(parse_job, resource))
+        assert (not _complaint(dry_run, resource)) == verdicts[-1], resource
     assert 5 < sum(verdicts) < 35
 
 
-def _accepts(judge, resource):
+@pytest.mark.parametrize("seeds", [[0], pytest.param(range(1, 21), marks=pytest.mark.long)])
+def test_the_server_and_validate_differ_only_in_known_ways(dry_run, seeds):
+    seen = Counter()
+    for resource in (each for seed in seeds for each in mutants(random.Random(seed), rounds=30)):
+        local, server = _complaint(validate, resource), _complaint(dry_run, resource)
+        seen[bool(local), bool(server)] += 1
+        if bool(local) != bool(server):
+            known = ONLY_VALIDATE_REFUSES if local else ONLY_THE_SERVER_REFUSES
+            for line in (local or server).splitlines():
+                assert re.search("|".join(known.values()), line), resource
+            if local:
+                validate(dry_run(resource))
+    assert min(seen[True, True], seen[False, False]) > 200
+
+
+def _complaint(judge, resource):
     try:
         judge(resource)
-    except InputError, CommandError:
-        return False
-    return True
+    except (InputError, CommandError) as error:
+        return str(error)
+    return ""
+
+
+def test_the_longest_lists_are_within_the_cost_budget(dry_run):
+    sources = [{"name": f"{n:040}", "uri": f"s3://a/{n:0150}"} for n in range(256)]
+    dry_run(job(data={"sources": sources, "validation": sources}))
+    with pytest.raises(CommandError, match="0254 is used twice"):
+        dry_run(job(data={"sources": [*sources[:-1], sources[-2]]}))
 
 
 def test_the_servers_defaults_are_the_models(dry_run):
@@ -106,22 +182,62 @@ def test_the_servers_defaults_are_the_models(dry_run):
         assert parse_job(dry_run(resource)).spec == parse_job(resource).spec
 
 
-def test_a_name_too_long_for_a_label_is_refused(dry_run):
+@pytest.mark.parametrize("length", [64, 253])
+def test_a_name_too_long_for_a_label_is_refused(dry_run, length):
     with pytest.raises(CommandError, match="at most 63 characters"):
-        dry_run(job("n" * 64))
+        dry_run(job("n" * length))
 
 
 def test_what_defines_the_result_cannot_change(namespace):
-    spec = {"nodes": {"count": 3, "min": 2}, "output": "relative, so that it makes no pods"}
+    spec = {"nodes": {"count": 3, "min": 2}, "output": "/tmp/vanishing, so that it makes no pods"}
     submitted = namespace.submit(job(**spec))
     for field, value in {
         "model": {"ropeBase": 500.5},
         "data": {"sequenceLength": 32},
         "training": {"seed": 1},
-        "output": "elsewhere",
+        "output": "s3://elsewhere",
     }.items():
         with pytest.raises(CommandError, match=f"spec.{field}: .*cannot change"):
             namespace.apply(job(**spec | {field: value}))
     with pytest.raises(CommandError, match=r"2 is more than count \(1\)"):
         submitted.kubectl("scale", "--replicas=1")
     assert "configured" in namespace.apply(job(**spec, checkpoint={"keep": 5}))
+
+
+def test_a_job_stored_before_a_rule_can_still_be_reported_on_and_deleted(namespace):
+    """On a copy of the definition, so that the chart's stays as it is."""
+    group = f"{namespace.name}.example.com"
+    strict = json.loads(json.dumps(crd.definition("PretrainJob")).replace(GROUP, group))
+    strict["spec"]["names"] = {"kind": "OldJob", "plural": "pretrainjobs"}
+    lenient = json.loads(json.dumps(strict))
+    anything = {"type": "object", "x-kubernetes-preserve-unknown-fields": True}
+    lenient["spec"]["versions"][0]["schema"]["openAPIV3Schema"] = anything
+    wrong = job(
+        model={"preset": None, "fromJob": {"kind": "OldJob", "name": "demo"}, "tokenizer": "a"},
+        data={"sources": [{"name": "en", "uri": "s3:/a"}] * 2},
+        training={"steps": None, "tokens": "1.5"},
+        output="relative",
+    )
+    wrong["spec"]["pods"] = {"head": {"spec": {"containers": [{"image": "nameless"}]}}}
+    wrong |= {"apiVersion": f"{group}/{VERSION}", "kind": "OldJob"}
+    stored, another = f"pretrainjobs.{group}/demo", wrong | {"metadata": {"name": "another"}}
+
+    namespace.apply(lenient)
+    try:
+        wait_until(lambda: not _complaint(namespace.apply, wrong), "the definition to be served")
+        namespace.apply(strict)
+        wait_until(
+            lambda: _complaint(lambda new: namespace.apply(new, "--dry-run=server"), another),
+            "the rules to apply",
+        )
+        patch = "patch", stored, "--type=merge", "-o", "json", "-p"
+        failed = namespace.kubectl(*patch, '{"status":{"phase":"Failed"}}', "--subresource=status")
+        assert json.loads(failed)["status"]["phase"] == "Failed"
+        namespace.kubectl(*patch, '{"spec":{"suspend":true}}')
+        # As the garbage collector does in a deletion in the foreground.
+        namespace.kubectl(*patch, '{"metadata":{"finalizers":["example.com/held"]}}')
+        namespace.kubectl("delete", stored, "--wait=false")
+        namespace.kubectl(*patch, '{"metadata":{"finalizers":[]}}')
+        assert not namespace.list(f"pretrainjobs.{group}")
+    finally:
+        namespace.kubectl("delete", "crd", strict["metadata"]["name"])

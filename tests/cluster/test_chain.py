@@ -20,7 +20,7 @@ def test_a_missing_or_failed_parent_and_a_cycle_are_reported(namespace):
     child = namespace.submit(job("child", "DPOJob", model=after("SFTJob", "parent")))
     status = child.wait_for("a reason", lambda status: status["reason"] == "ParentMissing")
     assert "there is no SFTJob parent" in status["message"]
-    namespace.submit(job("parent", "SFTJob", output="relative"))
+    namespace.submit(job("parent", "SFTJob", output="/tmp/vanishing"))
     assert "SFTJob parent has failed: spec.output" in child.wait_to_fail()["message"]
 
     one = namespace.submit(job("one", "SFTJob", model=after("PretrainJob", "two")))

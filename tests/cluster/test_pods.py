@@ -97,10 +97,7 @@ def test_workers_leave_a_quarantined_node_and_one_with_notice(namespace, nodes_r
 
 
 def test_what_the_schema_cannot_see_fails_the_job_before_any_pod(namespace):
-    twins = [{"name": "en", "uri": "s3://a"}, {"name": "en", "uri": "s3://b"}]
     cases = {
-        "spec.data.sources[1].name: en is used twice": job("twins", data={"sources": twins}),
-        "spec.output: runs/x is a relative path": job("relative", output="runs/x"),
         "spec.output: /tmp/x would vanish with the pods": job("vanishing", output="/tmp/x"),
         'unknown field "spec.nodeSelectr"': job(
             "misspelt", pods={"head": {"spec": {"nodeSelectr": {"a": "b"}}}}
