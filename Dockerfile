@@ -1,5 +1,4 @@
-# docker build --target operator -t REGISTRY/outlast-operator:0.1.0 .
-# docker build --target train -t REGISTRY/outlast-train:0.1.0 .
+# `make images REGISTRY=...` builds the targets operator and train, and pushes them.
 
 # Any Linux image with Python 3.14 and its venv module. For GPUs it needs Python's
 # headers too, and gcc or apt.
@@ -39,6 +38,10 @@ RUN pip install --no-cache-dir --compile -r /opt/outlast/train.txt "$TORCH"
 # A CUDA torch brings Triton, which builds its launchers with a C compiler.
 RUN ! pip show -q triton || command -v gcc || { apt-get update \
     && apt-get install -y --no-install-recommends gcc libc6-dev && rm -r /var/lib/apt/lists/*; }
+# NCCL loads libibverbs if it is there, and otherwise falls back to TCP without an error.
+RUN ! pip show -q triton || ldconfig -p | grep -q libibverbs || ! command -v apt-get || { \
+    apt-get update && apt-get install -y --no-install-recommends ibverbs-providers \
+    && rm -r /var/lib/apt/lists/*; }
 COPY --from=wheel /dist/*.whl /opt/outlast/
 RUN pip install --no-cache-dir --compile --no-deps /opt/outlast/*.whl \
     && echo outlast:x:1000:1000::/tmp:/bin/sh >>/etc/passwd

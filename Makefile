@@ -3,7 +3,12 @@ BIN := $(VENV)/bin
 PYTHON ?= python$(shell cat .python-version)
 INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python --compile-bytecode
 
-.PHONY: demo test test-cluster test-long lint generate benchmark
+# For `make images`. BUILDER may also be podman or buildah.
+BUILDER ?= docker
+TAG ?= $(shell sed -n 's/^appVersion: "\(.*\)"/\1/p' helm/outlast/Chart.yaml)
+IMAGES ?= operator train
+
+.PHONY: demo test test-cluster test-long lint generate benchmark images
 
 demo: $(VENV)/installed ## Train a small model on three local nodes, and kill one
 	$(BIN)/python examples/demo.py
@@ -24,9 +29,18 @@ lint: $(VENV)/installed-dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-generate: $(VENV)/installed-dev ## Write the CRDs and the field reference from the spec's models
+generate: $(VENV)/installed-dev ## Write the CRDs, the chart's schema and the field reference
 	$(BIN)/python -m outlast_api.crd
 	$(BIN)/python -m outlast_api.reference >docs/reference.md
+	$(BIN)/python -m outlast_api.chart_values >helm/outlast/values.schema.json
+
+images: ## Build both images and push them: make images REGISTRY=registry.example.com/team
+	$(if $(REGISTRY),,$(error Say where to push: make images REGISTRY=registry.example.com/team))
+	for target in $(IMAGES); do \
+	    image=$(REGISTRY:%/=%)/outlast-$$target:$(TAG); \
+	    $(BUILDER) build $(BUILD_OPTIONS) --target $$target -t $$image . && \
+	    $(BUILDER) push $(PUSH_OPTIONS) $$image || exit; \
+	done
 
 benchmark: $(VENV)/installed-dev
 	$(BIN)/python benchmarks/throughput.py

@@ -1,8 +1,10 @@
 image:
-  # Required. It must hold outlast-operator and outlast-train, built from the Dockerfile.
+  # Required. No image is published: `make images REGISTRY=...` builds and pushes both.
   registry: ""
   # Default: the chart's appVersion.
   tag: ""
+  # Names of Secrets to pull both with. They must be in the operator's namespace and in each job's.
+  pullSecrets: []
 
 operator:
   resources:
@@ -10,23 +12,37 @@ operator:
   nodeSelector: {}
   affinity: {}
   tolerations: []
+  # [{name: ...}], for the operator alone.
   imagePullSecrets: []
+  # No pod is replaced while the operator is down, so rank it above the jobs.
+  priorityClassName: ""
+  podLabels: {}
+  podAnnotations: {}
+  env: []
 
 # The namespaces whose jobs the operator runs. They must exist. Empty for all.
 watchedNamespaces: []
 
-# The labels that say where a Node is, from the widest domain to the narrowest. A label that no
-# Node has costs nothing.
+# Whether Kubernetes' roles view, edit and admin cover jobs. If not, bind the ClusterRoles
+# outlast-view and outlast-edit yourself.
+aggregateRoles: true
+
+# The labels that say where a Node is, from the widest domain to the narrowest.
 topologyLabels:
   - topology.kubernetes.io/zone
   # EKS
   - topology.k8s.aws/network-node-layer-1
   - topology.k8s.aws/network-node-layer-2
   - topology.k8s.aws/network-node-layer-3
+  - topology.k8s.aws/network-node-layer-4
   # GKE
   - cloud.google.com/gce-topology-block
   - cloud.google.com/gce-topology-subblock
   # NVIDIA Topograph
+  - fabric.topograph.run/tier-2
+  - fabric.topograph.run/tier-1
+  - fabric.topograph.run/tier-0
+  # NVIDIA Topograph before 1.0
   - network.topology.nvidia.com/core
   - network.topology.nvidia.com/spine
   - network.topology.nvidia.com/leaf

@@ -1,12 +1,13 @@
 """tests/cluster/test_apply.py tries the definition on a real API server."""
 
+import json
 import tomllib
 from pathlib import Path
 
 import pytest
 from ruamel.yaml import YAML
 
-from outlast_api import crd
+from outlast_api import chart_values, crd
 from outlast_api.job import KINDS
 from outlast_api.pod_spec import PodsSpec
 
@@ -26,7 +27,8 @@ def schema(version):
 
 
 def fields(node, path=""):
-    for name, field in node.get("items", node).get("properties", {}).items():
+    inner = node.get("items") or node.get("additionalProperties") or node
+    for name, field in inner.get("properties", {}).items():
         yield f"{path}.{name}", field
         yield from fields(field, f"{path}.{name}")
 
@@ -35,6 +37,18 @@ def fields(node, path=""):
 def test_the_generated_file_is_current_and_in_the_chart(kind):
     for folder in ROOT / "crds", CHART / "definitions":
         assert (folder / crd.file_name(kind)).read_text() == crd.render(kind), "run make generate"
+
+
+def test_the_charts_schema_is_current():
+    assert (CHART / "values.schema.json").read_text() == chart_values.render(), "run make generate"
+
+
+def test_the_charts_schema_and_its_defaults_have_the_same_values():
+    defaults = YAML(typ="safe").load(CHART / "values.yaml")
+    described = json.loads(chart_values.render())["properties"]
+    assert described.keys() - {"global"} == defaults.keys()
+    for section in "image", "operator":
+        assert described[section]["properties"].keys() == defaults[section].keys()
 
 
 def test_every_field_has_a_type_and_a_description(schema):
@@ -46,8 +60,18 @@ def test_every_field_has_a_type_and_a_description(schema):
 
 def test_only_pod_templates_take_unknown_fields(schema):
     spec = fields(schema["properties"]["spec"])
-    lenient = [path for path, field in spec if "x-kubernetes-preserve-unknown-fields" in field]
-    assert lenient == [".pods.head.spec", ".pods.worker.spec"]
+    keeps = "x-kubernetes-preserve-unknown-fields"
+    lenient = [path for path, field in spec if keeps in field.get("items", field)]
+    lists = "", ".containers", ".containers.env", ".containers.volumeMounts", ".volumes"
+    assert lenient == [f".pods.{role}.spec{each}" for role in ("head", "worker") for each in lists]
+
+
+def test_kubectl_get_says_what_a_job_is_doing(version):
+    columns = version["additionalPrinterColumns"]
+    shown = {column["jsonPath"]: column["priority"] for column in columns}
+    for field in "phase", "reason", "nodes", "layout", "step", "loss", "timeLeft":
+        assert shown[f".status.{field}"] == 0
+    assert shown[".status.transport"] == 1
 
 
 def test_columns_and_scaling_name_fields_that_exist(version, schema):

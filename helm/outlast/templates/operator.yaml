@@ -1,11 +1,10 @@
-{{- $image := include "outlast.image" (dict "root" . "name" "outlast-train") }}
 {{- $settings := dict
   "namespace" .Release.Namespace
   "labels" (include "outlast.selectorLabels" . | fromYaml)
   "startTimeout" .Values.startTimeout
   "watchedNamespaces" (.Values.watchedNamespaces | default list)
   "topologyLabels" (.Values.topologyLabels | default list)
-  "pods" (merge (deepCopy (.Values.pods | default dict)) (dict "image" $image)) }}
+  "pods" (include "outlast.podDefaults" . | fromJson) }}
 apiVersion: apps/v1
 kind: Deployment
 metadata:
@@ -19,15 +18,16 @@ spec:
     matchLabels: {{- include "outlast.selectorLabels" . | nindent 6 }}
   template:
     metadata:
-      labels: {{- include "outlast.labels" . | nindent 8 }}
+      labels: {{ merge (include "outlast.labels" . | fromYaml) (.Values.operator.podLabels | default dict) | toJson }}
+      {{- with .Values.operator.podAnnotations }}
+      annotations: {{ toJson . }}
+      {{- end }}
     spec:
       serviceAccountName: outlast-operator
-      securityContext:
-        runAsNonRoot: true
-        seccompProfile: {type: RuntimeDefault}
-      nodeSelector: {{ toJson .Values.operator.nodeSelector }}
-      affinity: {{ toJson .Values.operator.affinity }}
-      imagePullSecrets: {{ toJson .Values.operator.imagePullSecrets }}
+      {{- with .Values.operator.priorityClassName }}
+      priorityClassName: {{ quote . }}
+      {{- end }}
+      {{- include "outlast.podSettings" . | nindent 6 }}
       tolerations:
         # Leave a lost node soon: no pod is replaced while the operator is on it.
         - {key: node.kubernetes.io/unreachable, operator: Exists, effect: NoExecute, tolerationSeconds: 10}
@@ -36,7 +36,6 @@ spec:
         {{- end }}
       containers:
         - name: operator
-          image: {{ include "outlast.image" (dict "root" . "name" "outlast-operator") | quote }}
           command: [python, -m, outlast_operator]
           env:
             # Without it kopf asks for the user's name, which the image need not know.
@@ -45,16 +44,17 @@ spec:
             - name: OUTLAST_OPERATOR_SETTINGS
               {{- /* Kubernetes would expand $(NAME) here, and reads $$ as $. */}}
               value: {{ toJson $settings | replace "$" "$$" | quote }}
-          resources: {{ toJson .Values.operator.resources }}
-          securityContext:
-            allowPrivilegeEscalation: false
-            capabilities: {drop: [ALL]}
-            readOnlyRootFilesystem: true
-          terminationMessagePolicy: FallbackToLogsOnError
+            {{- range .Values.operator.env }}
+            - {{ toJson . }}
+            {{- end }}
+          {{- include "outlast.containerSettings" . | nindent 10 }}
           startupProbe:
             httpGet: {path: /healthz, port: 8080}
             periodSeconds: 1
             failureThreshold: 120
+          readinessProbe:
+            httpGet: {path: /healthz, port: 8080}
+            timeoutSeconds: 10
           livenessProbe:
             httpGet: {path: /healthz, port: 8080}
             timeoutSeconds: 10

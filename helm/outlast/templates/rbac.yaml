@@ -28,6 +28,12 @@
   verbs: [create, delete]
 {{- end -}}
 
+{{- define "outlast.keyRules" -}}
+- {apiGroups: [""], resources: [secrets], resourceNames: [outlast-operator-key], verbs: [get]}
+# The operator makes its key, and this right cannot be limited to a name.
+- {apiGroups: [""], resources: [secrets], verbs: [create]}
+{{- end -}}
+
 {{- /* A role of the operator's and its binding: in one namespace or, without one, in all. */ -}}
 {{- define "outlast.grant" -}}
 {{- $kind := empty .namespace | ternary "ClusterRole" "Role" }}
@@ -54,7 +60,7 @@ metadata:
   namespace: {{ .Release.Namespace | quote }}
   labels: {{- include "outlast.labels" . | nindent 4 }}
 
-{{- $key := "- {apiGroups: [''], resources: [secrets], resourceNames: [outlast-operator-key], verbs: [get]}" }}
+{{- $key := include "outlast.keyRules" . }}
 {{- include "outlast.grant" (dict "root" . "name" "outlast-operator" "namespace" .Release.Namespace "rules" $key) }}
 
 {{- $jobs := include "outlast.jobRules" . }}
