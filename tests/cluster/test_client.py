@@ -22,6 +22,8 @@ UNPLACEABLE = {role: {"spec": {"nodeSelector": {"no": "node"}}} for role in ("he
 
 @pytest.fixture
 def client(namespace):
+    # Refreshes kubectl's cache of kinds, which asking for the category `outlast` does not.
+    assert namespace.list("pretrainjobs") == []
     return Client(namespace.name)
 
 
@@ -89,6 +91,7 @@ def test_a_user_without_rights_is_told_so(namespace, outlast, tmp_path):
     assert 'cannot list resource "pretrainjobs"' in said
 
 
+@pytest.mark.long
 def test_logs_come_from_the_pods_until_the_output_has_any(client, outlast, s3):
     counting = container(command=["sh", "-c", "for i in $(seq 99); do echo $i; sleep 0.2; done"])
     client.submit(job(output=f"{s3}/run", pods={"head": counting, "worker": counting}))
@@ -99,6 +102,7 @@ def test_logs_come_from_the_pods_until_the_output_has_any(client, outlast, s3):
     assert "so these come from the pods" in said
 
 
+@pytest.mark.long
 def test_wait_is_right_straight_after_a_retry_and_a_resume(client, outlast):
     never_pull = container(imagePullPolicy="Never")
     broken = {"image": "localhost/missing:1", "head": never_pull, "worker": never_pull}
