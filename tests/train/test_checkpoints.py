@@ -6,6 +6,7 @@ import os
 import subprocess
 import sys
 import threading
+from unittest.mock import Mock
 
 import psutil
 import pytest
@@ -18,6 +19,7 @@ from outlast_core.attempt import Attempt
 from outlast_core.output.manifest import CheckpointDamagedError, TensorInfo, rank_file_name
 from outlast_train.engine import loop
 from outlast_train.parallel.pieces import saved_pieces
+from outlast_train.state import shared_file
 from outlast_train.state.checkpoint import Checkpoint
 from outlast_train.state.load import Wanted, load
 from outlast_train.state.shared_file import SharedFile
@@ -247,6 +249,20 @@ def test_full_shared_memory_is_a_clear_error(tmp_path):
     outcome = subprocess.run(command, capture_output=True, text=True)
     assert outcome.returncode == 1
     assert f"[Errno {errno.ENOSPC}] no room for a snapshot of 2,097,152 bytes" in outcome.stderr
+
+
+@pytest.mark.parametrize("code", [0, 1], ids=["pinned", "refused"])
+def test_a_file_serves_whether_or_not_cuda_pins_it(tmp_path, monkeypatch, caplog, code):
+    cuda = Mock(**{"cudaHostRegister.return_value": code, "cudaHostUnregister.return_value": 0})
+    monkeypatch.setattr(shared_file, "cudart", lambda: cuda)
+    monkeypatch.setattr(torch.cuda, "CudaError", RuntimeError)
+    monkeypatch.setattr(torch.cuda, "check_error", Mock())
+    file = SharedFile(tmp_path / "snapshot", 3, True)
+    file.bytes.fill_(7)
+    file.release()
+    assert (tmp_path / "snapshot").read_bytes() == b"\7\7\7"
+    assert (f"cannot pin {tmp_path}/snapshot" in caplog.text) == bool(code)
+    assert cuda.cudaHostUnregister.called == (not code)
 
 
 def test_a_snapshot_that_fails_ends_the_training(tmp_path):

@@ -1,8 +1,11 @@
 """The CUDA path against the CPU's."""
 
+import logging
+import re
 import tempfile
 import threading
 import time
+from logging.handlers import BufferingHandler
 from pathlib import Path
 
 import pytest
@@ -13,7 +16,6 @@ from torch.nn import functional
 from outlast_train.engine.self_test import check_arithmetic
 from outlast_train.model import kernels
 from outlast_train.parallel.waiting import waiting, waits_for_peers
-from outlast_train.state.shared_file import SharedFile
 from tests.train.jobs import (
     MODEL,
     ONE_PROCESS,
@@ -58,21 +60,32 @@ def test_gpus_give_the_result_of_the_cpu(shm_path, layout, precision, tolerance,
     assert_same_result(run_on_gpus(shm_path, job, layout).results, theirs, tolerance)
 
 
-def test_a_pinned_snapshot_holds_its_own_step_and_loads_on_either_device(shm_path):
+def with_warnings(attempt, host, batches, device):
+    logging.getLogger("outlast").addHandler(heard := BufferingHandler(100))
+    on_own_gpu(attempt, host, batches, device)
+    host.warnings = [record.getMessage() for record in heard.buffer]
+    return host
+
+
+def warnings_of_sound_snapshots(folder):
+    """Each must hold its own step, and load on either device."""
     job = make_job(WIDE, steps=8, learning_rate=3e-4)
-    first = run_on_gpus(shm_path, job, ONE_PROCESS, save_at=(2, 3, 4))
+    first = run(folder, job, ONE_PROCESS, device="cuda", rank=with_warnings, save_at=(2, 3, 4))
     checkpoint = first.checkpoints[3]
-    assert_same_result(run(shm_path, job, ONE_PROCESS, checkpoint).results, first.results)
-    again = run_on_gpus(shm_path, with_steps(job, 0), ONE_PROCESS, checkpoint)
+    assert_same_result(run(folder, job, ONE_PROCESS, checkpoint).results, first.results)
+    again = run_on_gpus(folder, with_steps(job, 0), ONE_PROCESS, checkpoint)
     assert_equal_states(again.last, checkpoint)
+    return first.hosts[0].warnings
 
 
-def test_a_file_that_cuda_cannot_pin_is_named():
-    with (
-        tempfile.TemporaryDirectory(dir=Path(__file__).parent) as on_disk,
-        pytest.raises(RuntimeError, match=r"cannot pin .*snapshot .* folder in memory"),
-    ):
-        on_ranks(1, SharedFile, Path(on_disk, "snapshot"), 2**21, True, backend="nccl")
+def test_a_snapshot_in_memory_is_pinned(shm_path):
+    assert warnings_of_sound_snapshots(shm_path) == []
+
+
+def test_a_file_that_cuda_cannot_pin_is_named_once_and_still_written():
+    with tempfile.TemporaryDirectory(dir=Path(__file__).parent) as on_disk:
+        (warning,) = warnings_of_sound_snapshots(on_disk)
+    assert re.search(r"cannot pin .*memory-0 .* folder in memory", warning)
 
 
 def on_gpu(function, *constants):

@@ -1,6 +1,7 @@
 """A file in shared memory, mapped once and written many times."""
 
 import ctypes
+import logging
 import mmap
 import os
 from pathlib import Path
@@ -9,6 +10,8 @@ import torch
 from torch.cuda import cudart
 
 from outlast_core.attempt import Vitals
+
+log = logging.getLogger("outlast")
 
 _WINDOW_BYTES = 2**26
 _MADV_POPULATE_WRITE = 23
@@ -24,12 +27,18 @@ class SharedFile:
                 self._claim(file.fileno(), start, min(_WINDOW_BYTES, size - start))
                 if vitals:
                     vitals.ticks += 1
-        self._pinned = pinned
-        if pinned and (code := int(cudart().cudaHostRegister(self.bytes.data_ptr(), size, 0))):
-            raise RuntimeError(
-                f"CUDA cannot pin {path} ({torch.cuda.CudaError(code)}); "
-                "snapshots need a folder in memory, such as a tmpfs"
+        self._pinned = pinned and self._pin()
+
+    def _pin(self) -> bool:
+        """CUDA copies to a file that it cannot pin as well, through a buffer of its own."""
+        if code := int(cudart().cudaHostRegister(self.bytes.data_ptr(), len(self.bytes), 0)):
+            log.warning(
+                "CUDA cannot pin %s (%s), so snapshots will be slower; "
+                "it needs a folder in memory, such as a tmpfs",
+                self._path,
+                torch.cuda.CudaError(code),
             )
+        return not code
 
     def _claim(self, descriptor: int, start: int, size: int) -> None:
         try:
