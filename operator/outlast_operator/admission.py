@@ -57,8 +57,6 @@ def check_pods(factory: PodFactory) -> None:
 
 def _uris(spec: JobSpec) -> Iterator[tuple[str, str]]:
     yield "spec.output", spec.output
-    if spec.token_cache and spec.token_cache != NO_TOKEN_CACHE:
-        yield "spec.tokenCache", spec.token_cache
     if spec.token_cache not in (None, NO_TOKEN_CACHE):
         yield "spec.tokenCache", str(spec.token_cache)
     if spec.model.weights:
