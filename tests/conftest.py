@@ -15,6 +15,8 @@ from tests.waiting import wait_until
 
 # Nothing under test may look for a cloud's metadata service.
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
+# No folder can be made there, so a test finds tokens only beside its own output.
+os.environ["OUTLAST_CACHE_HOME"] = os.devnull
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -90,6 +92,22 @@ def s3(s3_server):
     bucket = f"test-{uuid.uuid4().hex[:12]}"
     s3fs.S3FileSystem().mkdir(bucket)
     return f"s3://{bucket}"
+
+
+@pytest.fixture
+def aws_settings(monkeypatch):
+    """Changes variables for the S3 clients of this process. None removes one."""
+    import s3fs
+
+    def change(variables):
+        for name, value in variables.items():
+            monkeypatch.setenv(name, value or "")
+            if value is None:
+                monkeypatch.delenv(name)
+        s3fs.S3FileSystem.clear_instance_cache()
+
+    yield change
+    s3fs.S3FileSystem.clear_instance_cache()
 
 
 def _answers(url):

@@ -12,19 +12,24 @@ import fsspec
 from fsspec.implementations.local import LocalFileSystem
 
 from outlast_api.errors import InputError, OutlastError
+from outlast_core.credentials import refusal_in
 
 # S3 allows 10,000 parts, so this bounds a file at about 330 GB.
 _PART_BYTES = 32 * 2**20
-_REFUSALS = ("PermissionError", "NoCredentialsError", "PartialCredentialsError")
+
+# Many stores refuse the checksums that botocore adds since 1.36. Without them a request's
+# signature covers a SHA-256 of its body, so damage on the way is still found.
+os.environ.setdefault("AWS_REQUEST_CHECKSUM_CALCULATION", "when_required")
+os.environ.setdefault("AWS_RESPONSE_CHECKSUM_VALIDATION", "when_required")
 
 
 class StoreUnavailableError(OutlastError):
     """A store did not answer, or answered with an error that may pass."""
 
-    @property
-    def refused(self) -> bool:
+    def __init__(self, message: str, refused: bool = False) -> None:
+        super().__init__(message)
+        self.refused = refused
         """Whether the credentials are missing or wrong, which waiting seldom cures."""
-        return type(self.__cause__).__name__ in _REFUSALS
 
 
 def locate(uri: str) -> tuple[Any, str]:
@@ -96,6 +101,13 @@ def upload(source: Path, uri: str) -> None:
         shutil.copyfileobj(original, copy, _PART_BYTES)
 
 
+def copy_within(source: str, target: str) -> None:
+    """Has a store copy one of its own objects, whose bytes then do not pass through here."""
+    fs, path = locate(source)
+    with reaching(target):
+        fs.cp_file(path, locate(target)[1])
+
+
 def create(uri: str, content: bytes) -> bool:
     """Writes `uri` only if it is absent. Returns whether it then holds `content`."""
     fs, path = locate(uri)
@@ -123,7 +135,8 @@ def remove(uri: str) -> None:
             if fs.exists(path):
                 fs.rm(path, recursive=True)
             return
-        # One by one, because s3fs's bulk delete swallows errors.
+        # One by one, because s3fs's bulk delete swallows errors, and needs a checksum on which
+        # stores and botocore do not agree.
         for file in fs.find(path):
             fs.rm_file(file)
 
@@ -141,12 +154,16 @@ def reaching(uri: str) -> Iterator[None]:
     """Turns the errors of a store's client into StoreUnavailableError."""
     try:
         yield
-    except FileNotFoundError:
+    except OutlastError:
         raise
     except Exception as error:
+        if refusal := refusal_in(error):
+            # Without its cause, whose text may hold a secret.
+            raise StoreUnavailableError(f"{uri}: {refusal.words}", refusal.is_lasting) from None
         client = type(error).__module__.partition(".")[0] in ("botocore", "aiobotocore", "aiohttp")
-        if client or isinstance(error, OSError):
-            raise StoreUnavailableError(f"{uri}: {error}") from error
+        if client or (isinstance(error, OSError) and not isinstance(error, FileNotFoundError)):
+            refused = isinstance(error, PermissionError)
+            raise StoreUnavailableError(f"{uri}: {error}", refused) from error
         raise
 
 

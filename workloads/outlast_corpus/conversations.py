@@ -31,7 +31,8 @@ from outlast_corpus.job_tokenizer import (
 )
 from outlast_corpus.parts import Reader, split_into_parts
 from outlast_corpus.sources import Listed, Progress, list_sources
-from outlast_corpus.tokenise import tokenise
+from outlast_corpus.token_cache import TokenCache
+from outlast_corpus.tokenise import reused_tokens, tokenise
 
 CHUNK_BYTES = 2**18
 CHUNK_RECORDS = 512
@@ -55,7 +56,8 @@ def prepare_conversations(spec: JobSpec, progress: Progress, origin: Pinned | No
         digest = files.new_hash(b"".join(contents.values())).hexdigest()
         jobs = [split_into_parts(s.path, s.listing.texts, reader, digest) for s in sources]
         every_job = [job for group in jobs for job in group]
-        parts = tokenise(every_job, partial(_encode, encoder, length), spec.output, progress)
+        cache = TokenCache.of(spec, tokenizer)
+        parts = tokenise(every_job, partial(_encode, encoder, length), spec.output, cache, progress)
     prepared = [
         _finish(source, {job.record: parts[job.name] for job in group}, progress)
         for source, group in zip(sources, jobs, strict=True)
@@ -66,6 +68,7 @@ def prepare_conversations(spec: JobSpec, progress: Progress, origin: Pinned | No
         tokenizer_digests=write_tokenizer(contents, spec.output),
         sources=prepared[: len(spec.data.sources)],
         validation=prepared[len(spec.data.sources) :],
+        reused_tokens=reused_tokens(parts),
     )
     progress(f"The data has {data.samples:,} training {SAMPLE_NAMES[spec.objective]}")
     return data

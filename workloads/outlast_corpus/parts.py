@@ -67,6 +67,9 @@ class PartJob:
     def record(self) -> str:
         return f"{self.name}.json"
 
+    def shard_prefix(self, number: int) -> str:
+        return f"{self.name}-{number:04}"
+
     def until_cancelled[Item](self, items: Iterator[Item]) -> Iterator[Item]:
         for item in items:
             if self.cancelled:
@@ -101,7 +104,7 @@ def tokenise_part(
 ) -> Part:
     """`submit` encodes a chunk in the background, for up to `ahead` chunks at a time."""
     record = storage.join(output, job.record)
-    part = _work_so_far(record, output)
+    part = work_so_far(record, output)
     job.tokens = sum(shard.tokens for shard in part.shards)
     if part.complete:
         job.bytes_read = job.size
@@ -110,7 +113,7 @@ def tokenise_part(
     remaining = islice(_chunks(job, hashed), part.chunks, None)
     encoded = _in_order(map(submit, remaining), ahead)
     for first in encoded:
-        prefix = f"{job.name}-{len(part.shards):04}"
+        prefix = job.shard_prefix(len(part.shards))
         added = _write_shard(job, output, prefix, chain([first], encoded))
         part = Part(
             shards=part.shards + added.shards,
@@ -123,7 +126,7 @@ def tokenise_part(
     return part
 
 
-def _work_so_far(record: str, output: str) -> Part:
+def work_so_far(record: str, output: str) -> Part:
     """Nothing, if any of it is missing or damaged."""
     try:
         part = Part.model_validate_json(storage.read(record))

@@ -10,7 +10,7 @@ from outlast_api.model_spec import ModelSpec
 from outlast_core.data import files
 from outlast_core.data.documents import read_documents
 from outlast_core.data.listing import Listing
-from outlast_core.data.prepared import PreparedData, PreparedSource, Shard
+from outlast_core.data.prepared import Part, PreparedData, PreparedSource, Shard
 from outlast_core.data.tokenizer import JobTokenizer, load_tokenizer
 from outlast_core.planning.resolve import resolve_model
 from outlast_core.weights.pinning import Pinned
@@ -25,7 +25,8 @@ from outlast_corpus.job_tokenizer import (
 )
 from outlast_corpus.parts import split_into_parts, text_reader
 from outlast_corpus.sources import Progress, list_sources
-from outlast_corpus.tokenise import tokenise
+from outlast_corpus.token_cache import TokenCache
+from outlast_corpus.tokenise import reused_tokens, tokenise
 from outlast_corpus.user_shards import ShardChecker
 
 
@@ -85,8 +86,7 @@ def prepare_data(spec: JobSpec, progress: Progress, origin: Pinned | None = None
         with files.first_reading(f"{draft.path}.uri"):
             draft.shards = checker.check(draft.listing.shards)
         draft.finish(length)
-    if tokenizer and texts:
-        _tokenise_texts(texts, tokenizer, spec.output, progress)
+    parts = _tokenise_texts(texts, tokenizer, spec, progress) if tokenizer and texts else {}
     sources = [draft.finish(length) for draft in drafts]
     data = PreparedData(
         sequence_length=length,
@@ -95,6 +95,7 @@ def prepare_data(spec: JobSpec, progress: Progress, origin: Pinned | None = None
         tokenizer_digests=write_tokenizer(tokenizer_files, spec.output),
         sources=sources[: len(spec.data.sources)],
         validation=sources[len(spec.data.sources) :],
+        reused_tokens=reused_tokens(parts),
     )
     progress(f"The data has {data.samples:,} training samples of {length:,} tokens")
     return data
@@ -145,15 +146,17 @@ def _check_first_document(draft: _Draft, sequence_length: int) -> None:
 
 
 def _tokenise_texts(
-    drafts: list[_Draft], tokenizer: JobTokenizer, output: str, progress: Progress
-) -> None:
+    drafts: list[_Draft], tokenizer: JobTokenizer, spec: JobSpec, progress: Progress
+) -> dict[str, Part]:
     digest = files.new_hash(b"".join(tokenizer.files().values())).hexdigest()
     jobs = [
         split_into_parts(d.path, d.listing.texts, text_reader(d.source.text_field), digest)
         for d in drafts
     ]
     every_job = [job for group in jobs for job in group]
-    parts = tokenise(every_job, partial(encode, tokenizer), output, progress)
+    cache = TokenCache.of(spec, tokenizer)
+    parts = tokenise(every_job, partial(encode, tokenizer), spec.output, cache, progress)
     for draft, group in zip(drafts, jobs, strict=True):
         draft.parts = [job.record for job in group]
         draft.shards = [shard for job in group for shard in parts[job.name].shards]
+    return parts

@@ -84,4 +84,4 @@ def first_reading(field: str) -> Iterator[None]:
         except storage.StoreUnavailableError as error:
             if not error.refused:
                 raise
-            raise InputError(f"no access to {error}; check permissions and credentials") from None
+            raise InputError(f"no access to {error}") from None
