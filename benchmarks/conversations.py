@@ -27,6 +27,7 @@ def outlast(file: Path, options: argparse.Namespace, folder: str) -> int:
         "model": {"preset": "tiny", "tokenizer": options.tokenizer},
         "data": {"sources": [{"uri": str(file)}], "sequenceLength": 2**15},
         "output": folder,
+        "tokenCache": "none",
     }
     kind = SPECS["dpo" if options.pairs else "sft"]
     return prepare_data(kind.model_validate(spec), lambda message: None).samples

@@ -32,15 +32,20 @@ def prepare(output: Path, source: str, tokenizer: str | None) -> PreparedData:
         "data": {"sources": [{"uri": source}], "sequenceLength": LENGTH},
         "training": {"steps": 1},
         "output": str(output),
+        "tokenCache": str(output.with_name("cache")),
     }
     return prepare_data(PretrainSpec.model_validate(spec), lambda message: None)
 
 
-def time_tokenising(output: Path, text: str, tokenizer: str) -> None:
-    started = time.perf_counter()
-    tokens = prepare(output, text, tokenizer).sources[0].tokens
-    rate = tokens / (time.perf_counter() - started)
-    print(f"tokenise with {Path(tokenizer).name}: {tokens:,} tokens, {rate / 1e6:.2f}M a second")
+def time_tokenising(folder: Path, text: str, tokenizer: str) -> None:
+    for job in "first", "second":
+        started = time.perf_counter()
+        data = prepare(folder / job, text, tokenizer)
+        tokens, seconds = data.sources[0].tokens, time.perf_counter() - started
+        print(
+            f"{job} job with {Path(tokenizer).name}: {tokens:,} tokens, {data.reused_tokens:,} "
+            f"reused, in {seconds:.2f} s, {tokens / seconds / 1e6:.2f}M a second"
+        )
 
 
 def huge_corpus(folder: Path) -> PreparedData:
@@ -92,8 +97,8 @@ def main() -> None:
     arguments = parser.parse_args()
     print(f"{cores()} cores")
     with tempfile.TemporaryDirectory() as scratch:
-        for tokenizer in filter(None, ["bytes", arguments.tokenizer]):
-            time_tokenising(Path(scratch, "text"), arguments.text, tokenizer)
+        for number, tokenizer in enumerate(filter(None, ["bytes", arguments.tokenizer])):
+            time_tokenising(Path(scratch, f"text-{number}"), arguments.text, tokenizer)
         data = huge_corpus(Path(scratch))
         for masked in False, True:
             time_reading(data, masked)
