@@ -52,7 +52,7 @@ def explain(overview: Overview) -> str:
     job, status = overview.job, overview.job.status
     cause = f" ({status.reason})" if status.reason else ""
     lines = [f"{job} in {job.namespace} is {status.phase}{cause}"]
-    lines += filter(None, [status.message, not job.up_to_date and _STALE])
+    lines += filter(None, [status.message, "" if job.up_to_date else _STALE])
     forbidden = [("You may not list them.",)]
     sections: dict[str, Sequence[Sequence[str]]] = {
         "Progress": [(label, value) for label, value in _progress(job) if value],
@@ -89,7 +89,7 @@ def _progress(job: JobInfo) -> Iterator[tuple[str, str]]:
         "first step": status.start_time,
         "ended": status.completion_time,
     }
-    yield "Times", _listed(*(at and f"{what} {_age(at)} ago" for what, at in times.items()))
+    yield "Times", _listed(*(f"{what} {_age(at)} ago" for what, at in times.items() if at))
 
 
 def _troubles(status: JobStatus) -> Iterator[tuple[str, ...]]:

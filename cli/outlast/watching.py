@@ -20,7 +20,7 @@ def versions(kube: Kube, job: JobInfo, timeout: float | None) -> Iterator[JobInf
     deadline = time.monotonic() + (math.inf if timeout is None else timeout)
     last_outage = -math.inf
     while True:
-        trouble = None
+        trouble: Exception | None = None
         try:
             for job in _one_watch(kube, job, deadline):  # noqa: B020
                 yield job
