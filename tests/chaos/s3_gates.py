@@ -8,6 +8,7 @@ import threading
 import time
 from collections import defaultdict
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from types import SimpleNamespace
 from urllib.parse import unquote
 
 from botocore.auth import S3SigV4Auth
@@ -116,6 +117,7 @@ class ExpiringKeys:
         if time.time() > int(key[1]):
             return 400, "ExpiredToken"
         self._uses[key[2], key[3]].append((time.time(), int(key[1])))
+        request.key = SimpleNamespace(end=int(key[1]), module=key[3])
         _sign_for_minio(request)
         return None
 

@@ -89,7 +89,6 @@ BAD_CREDENTIALS = {
     "half": (lambda _: NO_KEYS | {"AWS_ACCESS_KEY_ID": "id"}, "credentials lack"),
     "no profile": (lambda _: NO_KEYS | {"AWS_PROFILE": "absent"}, "credentials' profile"),
     "unknown": (lambda k: k.issue() | {"AWS_ACCESS_KEY_ID": "id"}, "refused the credentials"),
-    "line end": (lambda k: k.issue() | {"AWS_SESSION_TOKEN": f"{SECRET}\n"}, "credentials hold"),
     "expired": (lambda k: stale(k).issue(), "credentials have expired"),
     "issued expired": (lambda k: stale(k).from_a_process(), "credentials .*have expired"),
     "process fails": (process(f"echo {SECRET} >&2; exit 1"), "source of the credentials"),
@@ -117,6 +116,14 @@ def test_bad_credentials_are_named_and_never_shown(guarded, keys, aws_settings, 
 def test_minio_names_a_wrong_secret_key_as_credentials(s3, aws_settings):
     aws_settings({"AWS_SECRET_ACCESS_KEY": SECRET})
     with pytest.raises(storage.StoreUnavailableError, match="refused the credentials") as caught:
+        storage.names(s3)
+    assert caught.value.refused
+
+
+@pytest.mark.parametrize("name", ["AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN"])
+def test_a_line_end_in_a_secret_is_named(s3, aws_settings, name):
+    aws_settings({name: f"{SECRET}\n"})
+    with pytest.raises(storage.StoreUnavailableError, match=f"line end, in {name}") as caught:
         storage.names(s3)
     assert caught.value.refused
 
