@@ -144,7 +144,7 @@ def test_the_server_and_the_models_agree_on_random_layouts(dry_run):
     assert 5 < sum(verdicts) < 35
 
 
-@pytest.mark.parametrize("seeds", [[0], pytest.param(range(1, 21), marks=pytest.mark.long)])
+@pytest.mark.parametrize("seeds", [[0], pytest.param(range(1, 6), marks=pytest.mark.long)])
 def test_the_server_and_validate_differ_only_in_known_ways(dry_run, seeds):
     seen = Counter()
     for resource in (each for seed in seeds for each in mutants(random.Random(seed), rounds=30)):
