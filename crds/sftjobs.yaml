@@ -999,7 +999,7 @@ spec:
             description: What the job is doing.
             properties:
               phase:
-                description: Pending until the job first trains; Recovering whenever it has stopped training since.
+                description: Pending until the job first trains; Recovering whenever it does not train after that, unless it is Suspended or has ended.
                 enum:
                 - Pending
                 - Running
@@ -1020,7 +1020,7 @@ spec:
                   description: One fact about the job, for `kubectl wait`.
                   properties:
                     type:
-                      description: PodsReady, Running, SavesBehind, Succeeded or Failed.
+                      description: DataReady, PodsReady, Running, SavesBehind, Suspended, Succeeded or Failed.
                       type: string
                     status:
                       description: Whether it holds.
@@ -1074,6 +1074,12 @@ spec:
               pp:
                 type: integer
                 description: Pipeline stages in the latest layout.
+              layout:
+                type: string
+                description: The latest layout in one word, such as dp16-tp8-pp4.
+              transport:
+                type: string
+                description: What the collectives between nodes go through, such as NCCL/IB, NCCL/Socket or gloo.
               attempt:
                 description: Rises each time that training starts on a set of nodes.
                 type: integer
@@ -1123,6 +1129,9 @@ spec:
               tokensPerSecond:
                 type: number
                 description: The speed of training.
+              timeLeft:
+                type: string
+                description: How much longer training takes at that speed, such as 3d4h.
               checkpointStep:
                 type: integer
                 description: The step of the newest checkpoint in the output.
@@ -1425,6 +1434,55 @@ spec:
                     format: date-time
                     type: string
                     description: Since when the job has trained on more pods than it is to have.
+                  prepared:
+                    description: Whether a head has checked and tokenised the data.
+                    type: boolean
+                  nodesNeeded:
+                    description: The fewest nodes that the model fits on, if a head has found that to be above nodes.min.
+                    type: integer
+                  queue:
+                    additionalProperties:
+                      type: string
+                    description: The job's labels for Kueue when this revision began.
+                    type: object
+                  gang:
+                    description: The pods that are admitted all at once.
+                    properties:
+                      name:
+                        description: That of Kueue's Workload, or of the PodGroup.
+                        type: string
+                      size:
+                        description: Its workers.
+                        type: integer
+                      count:
+                        description: nodes.count when it was formed.
+                        type: integer
+                    required:
+                    - name
+                    - size
+                    - count
+                    type: object
+                  turnsGiven:
+                    description: How often the job has freed its workers for another since it last trained.
+                    type: integer
+                  givesWayUntil:
+                    format: date-time
+                    type: string
+                    description: While it does so, when to make them again at the latest.
+                  stopAsked:
+                    format: date-time
+                    type: string
+                    description: Since when the job is to save and stop.
+                  activeSeconds:
+                    description: For how long workers had Nodes before activeSince.
+                    type: integer
+                  activeSince:
+                    format: date-time
+                    type: string
+                    description: Since when they have had Nodes without a break.
+                  retry:
+                    description: The spec's retry when the job last ran.
+                    type: integer
                 type: object
             type: object
         x-kubernetes-validations:

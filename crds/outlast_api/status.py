@@ -15,7 +15,7 @@ class Condition(Record):
     """One fact about the job, for `kubectl wait`."""
 
     type: str
-    """PodsReady, Running, SavesBehind, Succeeded or Failed."""
+    """DataReady, PodsReady, Running, SavesBehind, Suspended, Succeeded or Failed."""
     status: Literal["True", "False"]
     """Whether it holds."""
     reason: str
@@ -52,6 +52,17 @@ class Shortage(Record):
     """Nodes that might have taken a worker then."""
     generation: int | None = None
     """The generation of the spec then."""
+
+
+class Gang(Record):
+    """Pods that are admitted all at once."""
+
+    name: str
+    """That of Kueue's Workload, or of the PodGroup."""
+    size: int
+    """Its workers."""
+    count: int
+    """nodes.count when it was formed."""
 
 
 class Ledger(Record):
@@ -93,13 +104,34 @@ class Ledger(Record):
     """Set once the job has long had too few nodes, until it trains."""
     surplus_since: AwareDatetime | None = None
     """Since when the job has trained on more pods than it is to have."""
+    prepared: bool = False
+    """Whether a head has checked and tokenised the data."""
+    nodes_needed: int = 0
+    """The fewest nodes that the model fits on, if a head has found that to be above nodes.min."""
+    queue: dict[str, str] = {}
+    """The job's labels for Kueue when this revision began."""
+    gang: Gang | None = None
+    """The pods that are admitted all at once."""
+    turns_given: int = 0
+    """How often the job has freed its workers for another since it last trained."""
+    gives_way_until: AwareDatetime | None = None
+    """While it does so, when to make them again at the latest."""
+    stop_asked: AwareDatetime | None = None
+    """Since when the job is to save and stop."""
+    active_seconds: int = 0
+    """For how long workers had Nodes before activeSince."""
+    active_since: AwareDatetime | None = None
+    """Since when they have had Nodes without a break."""
+    retry: int = 0
+    """The spec's retry when the job last ran."""
 
 
 class JobStatus(Record):
     """What the job is doing."""
 
     phase: Phase = "Pending"
-    """Pending until the job first trains; Recovering whenever it has stopped training since."""
+    """Pending until the job first trains; Recovering whenever it does not train after that,
+    unless it is Suspended or has ended."""
     reason: str = ""
     """Why the job is in this phase, in one CamelCase word."""
     message: str = ""
@@ -124,6 +156,10 @@ class JobStatus(Record):
     """Tensor parallel degree of the latest layout."""
     pp: int | None = None
     """Pipeline stages in the latest layout."""
+    layout: str | None = None
+    """The latest layout in one word, such as dp16-tp8-pp4."""
+    transport: str | None = None
+    """What the collectives between nodes go through, such as NCCL/IB, NCCL/Socket or gloo."""
     attempt: int = 0
     """Rises each time that training starts on a set of nodes."""
     step: int = 0
@@ -147,6 +183,8 @@ class JobStatus(Record):
     """The output of the job that model.fromJob names, once that job has succeeded."""
     tokens_per_second: float | None = None
     """The speed of training."""
+    time_left: str | None = None
+    """How much longer training takes at that speed, such as 3d4h."""
     checkpoint_step: int | None = None
     """The step of the newest checkpoint in the output."""
     quarantined: list[Quarantine] = []

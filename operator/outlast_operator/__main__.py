@@ -16,7 +16,8 @@ def main() -> None:
     kopf.configure()
     logging.getLogger("kopf.objects").setLevel(logging.WARNING)  # or it logs every watch event
     kopf.run(
-        clusterwide=True,
+        clusterwide=not settings.watched_namespaces,
+        namespaces=settings.watched_namespaces,
         standalone=True,
         liveness_endpoint=HEALTH_ENDPOINT,
         memo=kopf.Memo(settings=settings),

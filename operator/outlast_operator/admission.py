@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pathlib import PurePosixPath
 
 from outlast_api.errors import InputError
-from outlast_api.job import NO_TOKEN_CACHE, NO_TOKEN_CACHE, Job, JobSpec
+from outlast_api.job import NO_TOKEN_CACHE, Job, JobSpec
 from outlast_api.model_spec import BYTE_TOKENIZER
 from outlast_api.validation import parse_job
 from outlast_operator.identity import Json

@@ -1,13 +1,9 @@
 """A job's objects other than pods."""
 
-from datetime import datetime
-
 from outlast_api.launch import CONTROL_PORT, METRICS_PORT
-from outlast_operator.identity import Identity, Json, digest
+from outlast_operator.identity import Identity, Json
 from outlast_operator.pod_templates import TOKEN_KEY
 from outlast_operator.settings import OperatorSettings
-
-MAX_EVENT_MESSAGE = 1024
 
 
 def shared_objects(identity: Identity, settings: OperatorSettings) -> list[Json]:
@@ -62,27 +58,4 @@ def _network_policy(identity: Identity, settings: OperatorSettings) -> Json:
                 {"ports": [{"port": METRICS_PORT}]},
             ],
         },
-    }
-
-
-def event(
-    identity: Identity, now: datetime, occasion: str, reason: str, message: str, warning: bool
-) -> Json:
-    """The name follows from `occasion`, so Kubernetes refuses a second event for the same one."""
-    time = now.isoformat(timespec="seconds")
-    return {
-        "apiVersion": "v1",
-        "kind": "Event",
-        "metadata": {
-            "name": f"{identity.stem}.{digest(occasion)}",
-            "namespace": identity.namespace,
-        },
-        "involvedObject": identity.reference | {"namespace": identity.namespace},
-        "type": "Warning" if warning else "Normal",
-        "reason": reason,
-        "message": message[:MAX_EVENT_MESSAGE],
-        "source": {"component": "outlast-operator"},
-        "firstTimestamp": time,
-        "lastTimestamp": time,
-        "count": 1,
     }

@@ -18,6 +18,9 @@ from outlast_operator.kube import Kube
 from outlast_operator.nodes import Node
 from outlast_operator.settings import OperatorSettings
 
+LIST_CHUNK = 250
+WATCH_SECONDS = 25
+
 
 class Loops:
     """The running loops, by kind, namespace and name, and then by uid.
@@ -53,6 +56,18 @@ class Loops:
         for loop in self._running.get((kind, namespace, name), {}).values():
             loop.wake()
 
+    def see_node(self, name: str, node: Node | None) -> None:
+        """None for a Node that is deleted."""
+        nodes = self.context.nodes
+        before = nodes.pop(name, None)
+        if node:
+            nodes[name] = node
+        if node != before and node and (node.lost or node.notices):
+            for namesakes in self._running.values():
+                for loop in namesakes.values():
+                    if loop.uses(name):
+                        loop.wake()
+
     async def close(self) -> None:
         for task in self._tasks:
             task.cancel()
@@ -64,11 +79,15 @@ async def start(settings: kopf.OperatorSettings, memo: kopf.Memo, **_: Any) -> N
     settings.posting.enabled = False
     settings.scanning.disabled = True  # so that it needs no right to list CRDs and namespaces
     settings.watching.label_selectors["v1", "pods"] = JOB_LABEL
+    settings.watching.chunk_size = LIST_CHUNK
+    # A watch may go silent without closing. One that the server does not end in time has.
+    settings.watching.server_timeout = WATCH_SECONDS
+    settings.watching.client_timeout = WATCH_SECONDS + 5
     own: OperatorSettings = memo.settings
     kube = Kube()
     key = await kube.operator_key(own.namespace)
     http = aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0))
-    memo.loops = Loops(Context(own, key, kube, http, nodes={}))
+    memo.loops = Loops(Context(own, key, kube, http))
 
 
 @kopf.on.cleanup()
@@ -93,9 +112,5 @@ async def on_pod(labels: kopf.Labels, namespace: str | None, memo: kopf.Memo, **
 async def on_node(
     event: kopf.RawEvent, body: kopf.Body, name: str | None, memo: kopf.Memo, **_: Any
 ) -> None:
-    """Wakes no loop: each looks at the nodes whenever it polls."""
-    nodes = memo.loops.context.nodes
-    if event["type"] == "DELETED":
-        nodes.pop(name, None)
-    else:
-        nodes[name] = Node.of(dict(body))
+    node = Node.of(dict(body), memo.settings.topology_labels)
+    memo.loops.see_node(name, None if event["type"] == "DELETED" else node)

@@ -16,6 +16,7 @@ JOB_LABEL = f"{GROUP}/job"
 KIND_LABEL = f"{GROUP}/kind"
 ROLE_LABEL = f"{GROUP}/role"
 REVISION_LABEL = f"{GROUP}/revision"
+GANG_LABEL = f"{GROUP}/gang"
 AVOIDS_ANNOTATION = f"{GROUP}/avoids"
 
 

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import logging
+import math
 import time
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
@@ -18,14 +19,15 @@ from outlast_api.status import FINAL_PHASES
 from outlast_operator.identity import Identity, Json
 from outlast_operator.kube import Kube, RefusedError
 from outlast_operator.nodes import Node
-from outlast_operator.observation import Observation, Pod, Refusal
-from outlast_operator.parents import awaited
+from outlast_operator.observation import Claim, Observation, Pod, Refusal
+from outlast_operator.parents import awaited, is_awaited
 from outlast_operator.reconcile import Decision, cluster_view, reconcile, stored_status
 from outlast_operator.settings import OperatorSettings
 
 POLL_SECONDS = 2
 # A watch that reconnects does not say what was deleted meanwhile.
 REREAD_SECONDS = 60
+AWAITED_SECONDS = 10
 REPORT_TIMEOUT = aiohttp.ClientTimeout(total=5)
 
 logger = logging.getLogger(__name__)
@@ -39,7 +41,9 @@ class Context:
     key: bytes = field(repr=False)
     kube: Kube
     http: aiohttp.ClientSession
-    nodes: dict[str, Node]
+    nodes: dict[str, Node] = field(default_factory=dict)
+    claims: dict[str, Claim] = field(default_factory=dict)
+    """By the job's uid."""
 
 
 class JobLoop:
@@ -51,6 +55,8 @@ class JobLoop:
         self._pods: list[Json] = []
         self._read_at = 0.0
         self._refusal: Refusal | None = None
+        self._written: datetime | None = None
+        self._pause: float = POLL_SECONDS
 
     def wake(self) -> None:
         """Makes the loop read the job and its pods again, now."""
@@ -61,11 +67,14 @@ class JobLoop:
         version = job["metadata"]["resourceVersion"]
         return self._job is not None and self._job["metadata"]["resourceVersion"] == version
 
+    def uses(self, machine: str) -> bool:
+        return any(pod["spec"].get("nodeName") == machine for pod in self._pods)
+
     async def run(self) -> None:
-        """Returns when the job is gone, or has ended and has no pods."""
+        """Returns when the job is gone, or has ended and nothing is left to delete."""
         while True:
             try:
-                if not await self._pass():
+                if not (await self._pass() or self._changed.is_set()):
                     return
             except Exception:
                 logger.exception(
@@ -74,7 +83,7 @@ class JobLoop:
                 await asyncio.sleep(POLL_SECONDS)
                 self.wake()
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self._changed.wait(), POLL_SECONDS)
+                await asyncio.wait_for(self._changed.wait(), self._pause)
 
     async def _pass(self) -> bool:
         """Returns whether there may be more to do."""
@@ -84,20 +93,39 @@ class JobLoop:
             or time.monotonic() > self._read_at + REREAD_SECONDS
         ):
             await self._read()
-        job = self._job
+        job, claims, uid = self._job, self._context.claims, self.identity.uid
         if job is None:
+            claims.pop(uid, None)
             return False
         now = datetime.now(UTC).replace(microsecond=0)
         nodes = self._context.nodes
         pods = [Pod.of(pod, nodes, now) for pod in self._pods]
-        ended = stored_status(job).phase in FINAL_PHASES
+        ended = _has_ended(job)
         report, silence = (None, None) if ended else await self._ask_supervisor(job, pods)
-        ancestors = {} if ended else await self._ancestors(job)
-        seen = Observation(
-            self.identity, job, pods, nodes, now, report, silence, self._refusal, ancestors
-        )
-        await self._apply(job, reconcile(seen, self._context.settings))
-        return not ended or bool(pods)
+        ancestors = await self._ancestors(job)
+        rivals = [claim for other, claim in claims.items() if other != uid]
+        heard = report, silence, self._refusal, ancestors, rivals, self._written
+        seen = Observation(self.identity, job, pods, nodes, now, *heard)
+        decision = reconcile(seen, self._context.settings)
+        claims.pop(uid, None)
+        if decision.claim:
+            claims[uid] = decision.claim
+        await self._apply(job, decision, now)
+        self._pause = POLL_SECONDS
+        if decision.expiry:
+            await self._expire(job, (decision.expiry - now).total_seconds())
+        return bool(pods or decision.expiry or not (ended and _has_ended(self._job or job)))
+
+    async def _expire(self, job: Json, seconds_left: float) -> None:
+        kube = self._context.kube
+        if seconds_left > 0:
+            self._pause = seconds_left
+        elif is_awaited(job, await kube.all_jobs(self.identity.namespace)):
+            self._pause = AWAITED_SECONDS
+        else:
+            logger.info("deleting %s/%s", self.identity.namespace, self.identity.name)
+            await kube.delete_job(job)
+            self._read_at = -math.inf
 
     async def _read(self) -> None:
         self._changed.clear()
@@ -141,7 +169,7 @@ class JobLoop:
         except (aiohttp.ClientError, ValidationError) as error:
             return None, str(error)
 
-    async def _apply(self, job: Json, decision: Decision) -> None:
+    async def _apply(self, job: Json, decision: Decision, now: datetime) -> None:
         kube = self._context.kube
         # Events go first: one made twice is refused by its name, but one missed would be lost.
         for event in decision.events:
@@ -150,7 +178,7 @@ class JobLoop:
             except RefusedError as error:
                 logger.warning("an event was refused: %s", error)
         if decision.status != stored_status(job):
-            self._job = await kube.store_status(job, decision.status)
+            self._job, self._written = await kube.store_status(job, decision.status), now
         if self._job is None or decision.delete or decision.create:
             self.wake()  # what was read is out of date
         if self._job is None:
@@ -168,3 +196,7 @@ class JobLoop:
             except RefusedError as error:
                 return Refusal(str(error), error.malformed, datetime.now(UTC))
         return None
+
+
+def _has_ended(job: Json) -> bool:
+    return job.get("status", {}).get("phase") in FINAL_PHASES

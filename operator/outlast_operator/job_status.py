@@ -1,13 +1,15 @@
 """Turns the supervisor's report and the state of the pods into a phase and conditions."""
 
 import math
-from datetime import datetime
+from datetime import datetime, timedelta
 
+from outlast_api.redaction import redact
 from outlast_api.report import Phase, Report
 from outlast_api.status import FINAL_PHASES, Condition, JobStatus
 from outlast_operator.observation import Cause, Observation, Pod, State
 
 MAX_MESSAGE = 4096
+WRITE_INTERVAL = timedelta(seconds=5)
 PODS_READY = Cause("PodsReady", "")
 _PROGRESS = {
     "dp",
@@ -19,8 +21,11 @@ _PROGRESS = {
     "checkpoint_step",
     "parameters",
     "records",
+    "transport",
 }
 _MEASURES = {"loss", "validation_loss", "reward_margin", "reward_accuracy"}
+_RESTLESS = dict.fromkeys({"step", "message", "tokens_per_second", "time_left", *_MEASURES}, True)
+_TIME_UNITS = ("d", 86400), ("h", 3600), ("m", 60), ("s", 1)
 
 
 def with_progress(status: JobStatus, report: Report | None) -> JobStatus:
@@ -32,9 +37,30 @@ def with_progress(status: JobStatus, report: Report | None) -> JobStatus:
         if name in _MEASURES and value is not None and math.isfinite(value):  # JSON holds no NaN
             known[name] = round(value, 4)
     speed = round(report.tokens_per_second, 1) if report.tokens_per_second else None
+    if report.dp:
+        known["layout"] = f"dp{report.dp}-tp{report.tp}-pp{report.pp}"
+    left = _two_units(report.seconds_left) if report.seconds_left else None
     return status.model_copy(
-        update=known | {"nodes": len(report.nodes), "tokens_per_second": speed}
+        update=known | {"nodes": len(report.nodes), "tokens_per_second": speed, "time_left": left}
     )
+
+
+def _two_units(seconds: float) -> str:
+    """As kubectl shows an age, such as 3d4h."""
+    rest, parts = math.ceil(seconds), list[str]()
+    for unit, size in _TIME_UNITS:
+        amount, rest = divmod(rest, size)
+        parts += [f"{amount}{unit}"] if amount or parts else []
+    return "".join(parts[:2])
+
+
+def paced(stored: JobStatus, status: JobStatus, seen: Observation) -> JobStatus:
+    """What changes with every step, or every try of the scheduler's, waits for the next write."""
+    if status == stored or not seen.written or seen.now >= seen.written + WRITE_INTERVAL:
+        return status
+    restless = _RESTLESS | {"conditions": {"__all__": {"message"}}}
+    same = stored.model_dump(exclude=restless) == status.model_dump(exclude=restless)
+    return stored if same else status
 
 
 def current_phase(
@@ -51,7 +77,7 @@ def current_phase(
         if not lacks_nodes or pods == PODS_READY:
             return waiting, Cause(report.reason, report.message)
         return waiting, Cause(pods.reason, "; ".join(filter(None, [report.message, pods.message])))
-    if head and head.state is State.READY and seen.silence:
+    if head and head.state is State.READY and seen.silence and stored.phase != "Suspended":
         # Training does not depend on the operator, so it most likely goes on.
         return stored.phase, Cause("HeadNotAnswering", f"pod {head.name}: {seen.silence}")
     return waiting, pods
@@ -61,10 +87,12 @@ def in_phase(
     status: JobStatus, phase: Phase, cause: Cause, pods: Cause, seen: Observation
 ) -> JobStatus:
     now = seen.now
-    cause = Cause(cause.reason, cause.message[:MAX_MESSAGE])
+    cause = Cause(cause.reason, redact(cause.message)[:MAX_MESSAGE])
     facts = [("PodsReady", pods == PODS_READY, pods)]
     facts.append(("SavesBehind", *_saves_behind(status, phase, seen)))
-    for name in "Running", "Succeeded", "Failed":
+    ready = status.ledger.prepared or phase == "Succeeded"
+    facts.append(("DataReady", ready, Cause("DataReady" if ready else "PreparingData", "")))
+    for name in "Running", "Suspended", "Succeeded", "Failed":
         facts.append((name, phase == name, cause if phase == name else Cause(phase, "")))
     update = {
         "phase": phase,
@@ -74,7 +102,7 @@ def in_phase(
         "start_time": status.start_time or (now if phase in ("Running", "Succeeded") else None),
         "completion_time": now if phase in FINAL_PHASES else None,
     }
-    idle = {} if phase == "Running" else {"nodes": 0, "tokens_per_second": None}
+    idle = {} if phase == "Running" else {"nodes": 0, "tokens_per_second": None, "time_left": None}
     return status.model_copy(update=update | idle)
 
 
@@ -99,6 +127,6 @@ def _condition(status: JobStatus, name: str, holds: bool, cause: Cause, now: dat
         type=name,
         status="True" if holds else "False",
         reason=cause.reason,
-        message=cause.message[:MAX_MESSAGE],
+        message=redact(cause.message)[:MAX_MESSAGE],
         last_transition_time=next(unchanged, now),
     )

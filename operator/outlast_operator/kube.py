@@ -2,6 +2,7 @@
 
 import asyncio
 import base64
+import contextlib
 import json
 import secrets
 from typing import Any
@@ -10,12 +11,15 @@ import kubernetes
 from kubernetes.dynamic import DynamicClient
 from kubernetes.dynamic.exceptions import ConflictError, DynamicApiError, NotFoundError
 
+from outlast_api.crd import plural
 from outlast_api.job import GROUP, KINDS, VERSION
 from outlast_api.status import JobStatus
 from outlast_operator.identity import Identity, Json, selector
 
 KEY_SECRET = "outlast-operator-key"
 TIMEOUT_SECONDS = 30
+JOBS = f"{GROUP}/{VERSION}"
+_POD = "v1", "Pod"
 
 
 class RefusedError(Exception):
@@ -31,20 +35,17 @@ class Kube:
         """Fails if a CRD is not served, since nothing would then be watched."""
         kubernetes.config.load_config()
         self._client = DynamicClient(kubernetes.client.ApiClient())
-        self._resources = {
-            kind: self._client.resources.get(api_version=api_version, kind=kind)
-            for api_version, kinds in {
-                "v1": ["Event", "Pod", "Secret", "Service"],
-                "networking.k8s.io/v1": ["NetworkPolicy"],
-                f"{GROUP}/{VERSION}": list(KINDS),
-            }.items()
-            for kind in kinds
-        }
+        for kind in KINDS:
+            self._client.resources.get(api_version=JOBS, kind=kind)
 
     async def _request(
-        self, method: str, kind: str, namespace: str, name: str | None = None, **options: Any
+        self, method: str, type_: tuple[str, str], namespace: str, name: str = "", **options: Any
     ) -> Json:
-        path = self._resources[kind].path(name=name, namespace=namespace)
+        """`type_` is an API version and a kind, which a PodGroup's need not be served."""
+        api_version, kind = type_
+        resource = "networkpolicies" if kind == "NetworkPolicy" else plural(kind)
+        root = "api" if api_version == "v1" else "apis"
+        path = f"/{root}/{api_version}/namespaces/{namespace}/{resource}/{name}".rstrip("/")
 
         def send() -> Json:
             response = self._client.request(
@@ -62,7 +63,7 @@ class Kube:
         await self.create(
             secret | {"metadata": metadata, "stringData": {"key": secrets.token_hex()}}
         )
-        stored = await self._request("get", "Secret", namespace, KEY_SECRET)
+        stored = await self._request("get", ("v1", "Secret"), namespace, KEY_SECRET)
         return base64.b64decode(stored["data"]["key"])
 
     async def job(self, identity: Identity) -> Json | None:
@@ -71,14 +72,25 @@ class Kube:
 
     async def named_job(self, kind: str, namespace: str, name: str) -> Json | None:
         try:
-            return await self._request("get", kind, namespace, name)
+            return await self._request("get", (JOBS, kind), namespace, name)
         except NotFoundError:
             return None
+
+    async def all_jobs(self, namespace: str) -> list[Json]:
+        listings = [await self._request("get", (JOBS, kind), namespace) for kind in KINDS]
+        return [job for listing in listings for job in listing["items"]]
+
+    async def delete_job(self, job: Json) -> None:
+        """Does nothing if it has changed since it was read, as by a retry."""
+        meta = job["metadata"]
+        body = {"preconditions": {key: meta[key] for key in ("uid", "resourceVersion")}}
+        with contextlib.suppress(ConflictError, NotFoundError):
+            await self._request("delete", _type(job), meta["namespace"], meta["name"], body=body)
 
     async def pods(self, identity: Identity) -> list[Json]:
         """Also those of a deleted job of the same name, which may still be saving."""
         labels = selector(identity.labels())
-        listing = await self._request("get", "Pod", identity.namespace, label_selector=labels)
+        listing = await self._request("get", _POD, identity.namespace, label_selector=labels)
         return [pod for pod in listing["items"] if _controller_kind(pod) == identity.kind]
 
     async def store_status(self, job: Json, status: JobStatus) -> Json | None:
@@ -87,7 +99,7 @@ class Kube:
         body = job | {"status": status.model_dump(mode="json", exclude_none=True)}
         name = f"{meta['name']}/status"
         try:
-            return await self._request("put", job["kind"], meta["namespace"], name, body=body)
+            return await self._request("put", _type(job), meta["namespace"], name, body=body)
         except ConflictError, NotFoundError:
             return None
 
@@ -97,7 +109,10 @@ class Kube:
         strict = [("fieldValidation", "Strict")]
         namespace = body["metadata"]["namespace"]
         try:
-            await self._request("post", body["kind"], namespace, body=body, query_params=strict)
+            await self._request("post", _type(body), namespace, body=body, query_params=strict)
+        except NotFoundError:
+            message = f"the cluster has no {body['kind']} of {body['apiVersion']}"
+            raise RefusedError(message, malformed=False) from None
         except DynamicApiError as error:
             if error.status not in (400, 403, 409, 422):
                 raise
@@ -107,9 +122,13 @@ class Kube:
 
     async def delete_pod(self, namespace: str, name: str, grace: int | None) -> None:
         try:
-            await self._request("delete", "Pod", namespace, name, grace_period_seconds=grace)
+            await self._request("delete", _POD, namespace, name, grace_period_seconds=grace)
         except NotFoundError:
             return
+
+
+def _type(body: Json) -> tuple[str, str]:
+    return body["apiVersion"], body["kind"]
 
 
 def _controller_kind(pod: Json) -> str | None:

@@ -3,34 +3,47 @@
 from datetime import timedelta
 
 from outlast_api.job import Job
+from outlast_api.redaction import redact
 from outlast_api.report import Notice, Quarantine, Report
 from outlast_api.status import JobStatus, Ledger
 from outlast_operator.identity import digest
 from outlast_operator.observation import ACTIVE, DEAD, Observation, Pod, State
+from outlast_operator.pod_templates import OPERATOR_FIELDS
 from outlast_operator.settings import OperatorSettings
 
-MAX_FAILURES = 4
 MAX_BACKOFF_SECONDS = 300
 MAX_LOST = 128
 REJECTION_PAUSE = timedelta(seconds=15)
 # Short, because the job may have no other Node to turn to.
 AVOIDANCE = timedelta(minutes=10)
 
-_FORGIVEN = {"failures": 0, "stalls": 0}
+FORGIVEN = {"failures": 0, "stalls": 0}
 
 
 def with_revision(
-    ledger: Ledger, seen: Observation, job: Job, settings: OperatorSettings
+    ledger: Ledger, seen: Observation, job: Job, queue: dict[str, str], settings: OperatorSettings
 ) -> Ledger:
-    """A job keeps the chart's defaults until its own spec changes in more than its size."""
+    """A job keeps the chart's defaults until its own spec changes in what its pods are given."""
     # Without defaults, so that a field added by a newer operator restarts nothing.
-    spec = job.spec.model_dump(exclude={"nodes"}, exclude_defaults=True)
+    spec = job.spec.model_dump(exclude={"nodes", *OPERATOR_FIELDS}, exclude_defaults=True)
     nodes = job.spec.nodes.model_dump(exclude={"count", "min", "spares"}, exclude_defaults=True)
-    revision = digest([spec, nodes, seen.identity.token])
+    revision = digest([spec, nodes, seen.identity.token, *sorted(queue.items())])
     if revision == ledger.revision:
         return ledger
     fresh = {"revision": revision, "defaults": settings.pods, "retry_time": None}
-    return ledger.model_copy(update=fresh | _FORGIVEN)
+    placement = {"queue": queue, "gang": None, "nodes_needed": 0}
+    return ledger.model_copy(update=fresh | placement | FORGIVEN)
+
+
+def with_needs(ledger: Ledger, stored: JobStatus, seen: Observation, minimum: int) -> Ledger:
+    """What only a head can find out, and must not be forgotten between two heads."""
+    needed = (seen.report.nodes_needed if seen.report else None) or 0
+    return ledger.model_copy(
+        update={
+            "prepared": bool(ledger.prepared or stored.start_time or seen.in_charge),
+            "nodes_needed": needed if needed > minimum else ledger.nodes_needed,
+        }
+    )
 
 
 def with_losses(ledger: Ledger, pods: list[Pod]) -> Ledger:
@@ -53,9 +66,9 @@ def with_failures(
 ) -> Ledger:
     saved = seen.report.checkpoint_step if seen.report else None
     if (saved or 0) > (stored.checkpoint_step or 0):
-        ledger = ledger.model_copy(update=_FORGIVEN)
+        ledger = ledger.model_copy(update=FORGIVEN)
     if seen.report and (pairs := seen.report.reference_pairs) > ledger.reference_pairs:
-        ledger = ledger.model_copy(update=_FORGIVEN | {"reference_pairs": pairs})
+        ledger = ledger.model_copy(update=FORGIVEN | {"reference_pairs": pairs})
     if failed is None:
         return ledger
     backoff = min(2 ** (ledger.failures + 1) - 2, MAX_BACKOFF_SECONDS)
@@ -65,7 +78,7 @@ def with_failures(
         "stalls": 1 if stored.step > ledger.failure_step else ledger.stalls + 1,
         "failure_step": max(stored.step, ledger.failure_step),
         "failures_from": ledger.next_pod,
-        "last_failure": failed.cause.message,
+        "last_failure": redact(failed.cause.message),
         "failure_machine": failed.machine,
         "retry_time": seen.now + timedelta(seconds=backoff),
     }

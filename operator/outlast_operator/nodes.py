@@ -1,5 +1,6 @@
 """What the operator needs to know of a Kubernetes Node."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Self
 
@@ -27,9 +28,13 @@ class Node:
     gpus: int = 0
     notices: tuple[Json, ...] = ()
     """Its taints that say that it is about to go."""
+    place: tuple[str, ...] = ()
+    """Its value of each topology label. Empty if it has none of them."""
 
     @classmethod
-    def of(cls, node: Json) -> Self:
+    def of(cls, node: Json, topology_labels: Sequence[str] = ()) -> Self:
+        labels = node.get("metadata", {}).get("labels", {})
+        place = tuple(labels.get(name, "") for name in topology_labels)
         spec, status = node.get("spec", {}), node.get("status", {})
         conditions = {each["type"]: each["status"] for each in status.get("conditions", [])}
         notices = tuple(
@@ -43,6 +48,7 @@ class Node:
             takes_pods=conditions.get("Ready") == "True" and not closed,
             gpus=int(status.get("allocatable", {}).get(GPU, 0)),
             notices=notices,
+            place=place if any(place) else (),
         )
 
     def notice_for(self, pod: Json) -> str | None:

@@ -1,6 +1,6 @@
 """What the operator sees of one job, and what the state of a pod means."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from datetime import datetime, timedelta
 from enum import Enum, auto
@@ -9,9 +9,17 @@ from typing import NamedTuple, Self
 from outlast_api.model_spec import JobReference
 from outlast_api.pod_spec import CONTAINER
 from outlast_api.report import ENDED, Report
-from outlast_operator.identity import AVOIDS_ANNOTATION, REVISION_LABEL, ROLE_LABEL, Identity, Json
+from outlast_operator.identity import (
+    AVOIDS_ANNOTATION,
+    GANG_LABEL,
+    REVISION_LABEL,
+    ROLE_LABEL,
+    Identity,
+    Json,
+)
 from outlast_operator.nodes import Node
 
+KUEUE = "kueue.x-k8s.io"
 MAX_LOG_TAIL = 600
 # How long after its grace period a pod may take to go. A hung GPU driver can hold it for ever.
 _KILL_TIME = timedelta(minutes=2)
@@ -33,6 +41,8 @@ class Cause(NamedTuple):
 
 
 class State(Enum):
+    QUEUED = auto()
+    """Kueue has not admitted it."""
     STARTING = auto()
     UNSCHEDULABLE = auto()
     STUCK = auto()
@@ -52,7 +62,7 @@ class State(Enum):
     CRASHED = auto()
 
 
-ACTIVE = {State.STARTING, State.UNSCHEDULABLE, State.STUCK, State.READY}
+ACTIVE = {State.QUEUED, State.STARTING, State.UNSCHEDULABLE, State.STUCK, State.READY}
 ALIVE = ACTIVE | {State.DISPLACED, State.LEAVING}
 DEAD = {State.STRANDED, State.SILENT, State.DISRUPTED, State.CRASHED}
 # No kubelet will confirm the end of a stranded pod, and a silent one has no one to save for.
@@ -64,10 +74,12 @@ class Pod:
     name: str
     role: str
     revision: str
+    gang: str
     created: datetime
     changed: datetime
     """When it last got a node, started, or the like."""
     machine: str | None
+    place: tuple[str, ...]
     avoids: frozenset[str]
     """The machines that were quarantined when it was made."""
     address: str | None
@@ -112,9 +124,11 @@ class Pod:
             name=meta["name"],
             role=meta["labels"].get(ROLE_LABEL, ""),
             revision=meta["labels"].get(REVISION_LABEL, ""),
+            gang=meta["labels"].get(GANG_LABEL, ""),
             created=datetime.fromisoformat(meta["creationTimestamp"]),
             changed=max(map(datetime.fromisoformat, times)),
             machine=machine,
+            place=node.place,
             avoids=frozenset(meta.get("annotations", {}).get(AVOIDS_ANNOTATION, "").split()),
             address=status.get("podIP") if running else None,
             deleted="deletionTimestamp" in meta,
@@ -142,7 +156,7 @@ def _state(pod: Json, now: datetime) -> tuple[State, Cause]:
     if deadline := pod["metadata"].get("deletionTimestamp"):
         if now > datetime.fromisoformat(deadline) + _KILL_TIME:
             return State.STRANDED, Cause("PodStuck", f"outlived its grace period on {machine}")
-        return State.GONE if ended else State.LEAVING, Cause("PodStopping", "is stopping")
+        return State.GONE if ended else State.LEAVING, _why_stopping(conditions)
     if ended:
         return _ending(status, conditions.get("DisruptionTarget", {}))
     for container in status.get("initContainerStatuses", []) + status.get("containerStatuses", []):
@@ -152,12 +166,21 @@ def _state(pod: Json, now: datetime) -> tuple[State, Cause]:
             return State.STUCK, Cause("ImageUnavailable", f"cannot pull {container['image']}")
         if waiting.get("reason") in _CREATE_ERRORS:
             return State.STUCK, Cause("CannotStart", f"cannot start: {waiting.get('message')}")
+    if {"name": f"{KUEUE}/admission"} in pod["spec"].get("schedulingGates", []):
+        queue = pod["metadata"]["labels"].get(f"{KUEUE}/queue-name")
+        return State.QUEUED, Cause("Queued", f"waits in Kueue's queue {queue}")
     if (scheduled := conditions.get("PodScheduled", {})).get("reason") == "Unschedulable":
         message = f"fits on no node: {scheduled.get('message')}"
         return State.UNSCHEDULABLE, Cause("Unschedulable", message)
     if conditions.get("Ready", {}).get("status") == "True":
         return State.READY, Cause("PodsReady", "is ready")
     return State.STARTING, Cause("PodsStarting", "is starting")
+
+
+def _why_stopping(conditions: Json) -> Cause:
+    if evicted := conditions.get("TerminationTarget"):  # which only Kueue sets
+        return Cause("Preempted", f"saves and stops for Kueue: {evicted.get('message')}")
+    return Cause("PodStopping", "is stopping")
 
 
 def _ending(status: Json, disruption: Json) -> tuple[State, Cause]:
@@ -193,6 +216,15 @@ class Refusal:
     time: datetime
 
 
+class Claim(NamedTuple):
+    """Of a job that holds some nodes and cannot get the rest. Amounts are GPUs, or CPU pods."""
+
+    precedence: tuple[int, bool, str, str]
+    on_gpus: bool
+    holds: int
+    lacks: int
+
+
 @dataclass(frozen=True)
 class Observation:
     identity: Identity
@@ -206,6 +238,9 @@ class Observation:
     refusal: Refusal | None = None
     ancestors: Mapping[JobReference, Json] = field(default_factory=dict)
     """The job that this one waits for, the one that that waits for, and so on, if they exist."""
+    rivals: Sequence[Claim] = ()
+    written: datetime | None = None
+    """When this operator last stored the status."""
 
     @property
     def in_charge(self) -> Report | None:

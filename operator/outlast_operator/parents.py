@@ -5,6 +5,7 @@ from typing import NamedTuple
 from outlast_api.chains import FIELD, cycle_through
 from outlast_api.model_spec import JobReference
 from outlast_api.report import Phase
+from outlast_api.status import FINAL_PHASES
 from outlast_operator.identity import Json
 from outlast_operator.observation import Cause, Observation
 
@@ -22,6 +23,13 @@ def awaited(resource: Json) -> JobReference | None:
         return None
     parent = resource["spec"]["model"].get("fromJob")
     return JobReference.model_validate(parent) if parent else None
+
+
+def is_awaited(resource: Json, neighbours: list[Json]) -> bool:
+    """Whether a job of its namespace has yet to learn how it ended."""
+    own = resource["kind"], resource["metadata"]["name"]
+    unended = (job for job in neighbours if job.get("status", {}).get("phase") not in FINAL_PHASES)
+    return any((parent := awaited(job)) and (parent.kind, parent.name) == own for job in unended)
 
 
 def parent_output(seen: Observation, parent: JobReference) -> str | Hold:

@@ -11,11 +11,14 @@ from outlast_api import launch
 from outlast_api.job import Job, NodesSpec
 from outlast_api.pod_spec import CONTAINER, PodsSpec
 from outlast_api.status import JobStatus, Ledger
+from outlast_operator import gangs
 from outlast_operator.identity import AVOIDS_ANNOTATION, REVISION_LABEL, Identity, Json, Role
 from outlast_operator.merging import merge
 from outlast_operator.nodes import GPU
 
 TOKEN_KEY = "token"
+OPERATOR_FIELDS = {"suspend", "active_deadline_seconds", "ttl_seconds_after_finished", "retry"}
+"""Fields of the spec that no pod is told of, so that a change of one restarts none."""
 # Two steps of the 67B and an upload. The head commits that upload, so it has longer.
 GRACE_SECONDS = {"worker": 600, "head": 660}
 # Two snapshots of a node's share and one of its partner's, each of weights and two moments in fp32.
@@ -31,28 +34,40 @@ class PodFactory:
     ledger: Ledger
     status: JobStatus
 
-    def pod(self, role: Role, number: int) -> Json:
+    def pod(self, role: Role, number: int, in_gang: bool = False) -> Json:
+        scheduler = gangs.scheduler(self.job, self.ledger)
         own = _head() if role == "head" else _worker(self.job.spec.nodes, self.identity)
         pod = merge(
             _defaults(role),
             own,
+            gangs.default_scheduler_name(scheduler) if in_gang else {},
             *_layers(self.ledger.defaults, role),
             *_layers(self.job.spec.pods, role),
             self._fixed(role, number),
+            gangs.marks(scheduler, self.ledger, role, in_gang),
         )
         if role == "head":
             return pod
         machines = tuple(each.machine for each in self.status.quarantined)
-        return merge(pod, self._room_for_snapshots(pod), _keeping_off(pod, machines))
+        # Kueue lets no pod into a gang that asks for more than those it was admitted with.
+        gang = self.ledger.gang if in_gang and scheduler == "kueue" else None
+        room = self._room_for_snapshots(pod, gang.count if gang else self.job.spec.nodes.count)
+        return merge(pod, room, _keeping_off(pod, machines))
 
-    def _room_for_snapshots(self, pod: Json) -> Json:
+    def pod_groups(self) -> list[Json]:
+        scheduler, gang = gangs.scheduler(self.job, self.ledger), self.ledger.gang
+        if not (gang and scheduler) or scheduler == "kueue":
+            return []
+        return [gangs.pod_group(scheduler, gang, self.identity, self.pod("worker", 0, True))]
+
+    def _room_for_snapshots(self, pod: Json, nodes: int) -> Json:
         """Raises the chart's request to what the snapshots will surely take."""
         spec = self.job.spec
         own = main_container(merge({"spec": _container()}, spec.pods.worker.model_dump()))
         if _memory(own, "requests") or _memory(main_container(pod), "limits"):
             return {}
         parameters = spec.model.architecture().parameters if spec.model.is_new else None
-        share = (parameters or self.status.parameters or 0) / spec.nodes.count
+        share = (parameters or self.status.parameters or 0) / nodes
         mebibytes = math.ceil(LEAST_SNAPSHOT_BYTES_PER_PARAMETER * share / 2**20)
         with contextlib.suppress(ValueError):  # Kubernetes will refuse such a quantity by name
             if parse_quantity(_memory(main_container(pod), "requests") or 0) < mebibytes * 2**20:
@@ -69,7 +84,8 @@ class PodFactory:
         }
         if role == "head":
             # Without defaults: an image that is older than the operator would refuse new fields.
-            job = self.job.model_dump_json(exclude_defaults=True, exclude={"spec": {"pods"}})
+            unsent = {"spec": {"pods", *OPERATOR_FIELDS}}
+            job = self.job.model_dump_json(exclude_defaults=True, exclude=unsent)
             settings = {"job": job}
             if self.status.checkpoint_step is not None:
                 settings["checkpoint_seen"] = str(self.status.checkpoint_step)

@@ -26,9 +26,8 @@ ON_JOBS = {
     "pods": {"list", "watch", "create", "delete"},
     **{kind: {"create"} for kind in ("events", "secrets", "services")},
     "networkpolicies.networking.k8s.io": {"create"},
-    "workloads.kueue.x-k8s.io": {"delete"},
-    "podgroups.scheduling.volcano.sh": {"create", "delete"},
-    "podgroups.scheduling.x-k8s.io": {"create", "delete"},
+    "podgroups.scheduling.volcano.sh": {"create"},
+    "podgroups.scheduling.x-k8s.io": {"create"},
 }
 WRONG_VALUES = {
     "watchedNamespace={a}": "'watchedNamespace' not allowed",

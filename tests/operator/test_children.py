@@ -13,7 +13,7 @@ from tests.operator.world import World, environment, settings
 
 
 def pod_of(world, role):
-    return world.settle().pods[world.named(role)[0]]
+    return world.prepare().pods[world.named(role)[0]]
 
 
 def test_the_runtime_can_read_what_the_pods_are_given():

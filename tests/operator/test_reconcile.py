@@ -1,11 +1,11 @@
 import pytest
 
 from outlast_api.report import Notice, Trouble
-from outlast_operator.ledger import MAX_FAILURES
 from outlast_operator.observation import Refusal
 from tests.operator.jobs import container
 from tests.operator.world import World, environment, settings
 
+MAX_FAILURES = 4
 THREE = {"count": 3, "min": 1}
 
 

@@ -1,5 +1,8 @@
 """Any order of faults, edits and operator crashes ends in the right set of pods."""
 
+import random
+
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -7,6 +10,7 @@ from outlast_api.report import Notice
 from outlast_api.status import FINAL_PHASES
 from outlast_operator.observation import ACTIVE, ALIVE, State
 from tests.operator.world import World, forbidden_nodes
+from tests.operator.world import settings as operator_settings
 
 
 def _notify(world, _):
@@ -36,6 +40,10 @@ def _lack_nodes(world, _):
     )
 
 
+def _upgrade(world, number):
+    world.settings = operator_settings(image=f"registry/outlast-train:{number}")
+
+
 def _wanted(world):
     nodes = world.resource["spec"]["nodes"]
     return nodes["count"] + nodes.get("spares", 0)
@@ -61,6 +69,9 @@ HAPPENINGS = {
     "node has notice": _with_pod(World.taint_node_of),
     "pod freezes": _with_pod(_freeze),
     "edit": lambda world, number: world.resource["spec"].update(checkpoint={"keep": number + 1}),
+    "suspend or resume": lambda world, number: world.edit(suspend=number < 2),
+    "retry": lambda world, _: world.edit(retry=world.resource["spec"].get("retry", 0) + 1),
+    "chart is upgraded": _upgrade,
     "notice": _notify,
     "nodes return": lambda world, _: world.nodes.clear(),
     "node is lost": _with_pod(World.lose_node_of),
@@ -77,18 +88,50 @@ def _live(world, role, states):
     return [pod for pod in pods if pod.state in states]
 
 
-@settings(max_examples=200)
-@given(stories)
-def test_it_settles_on_what_was_asked_and_never_has_more(story):
-    world = World(nodes={"count": 3, "min": 1})
+def _undeleted(world):
+    return [pod for pod in world.pods.values() if "deletionTimestamp" not in pod["metadata"]]
+
+
+def _any_world(gang):
+    world = World(nodes={"count": 3, "min": 1}, pods={"gang": None if gang == "kueue" else gang})
+    if gang == "kueue":
+        world.resource["metadata"]["labels"] = {"kueue.x-k8s.io/queue-name": "team"}
+    return world
+
+
+GANGS = "none", "volcano", "kueue"
+
+
+@settings(max_examples=100)
+@given(st.sampled_from(GANGS), stories)
+def test_it_settles_on_what_was_asked_and_never_has_more(gang, story):
+    _live_through(_any_world(gang), story)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("gang", GANGS)
+def test_it_settles_after_each_of_a_thousand_orders(gang):
+    for seed in range(1000):
+        dice = random.Random(f"{gang} {seed}")
+        story = [(dice.choice(list(HAPPENINGS)), dice.randrange(7)) for _ in range(30)]
+        try:
+            _live_through(_any_world(gang), story)
+        except AssertionError as error:
+            error.add_note(f"seed {seed}: {story}")
+            raise
+
+
+def _live_through(world, story):
     for happening, number in story:
         made = len(world.made)
         HAPPENINGS[happening](world, number)
         assert len(_live(world, "head", ALIVE)) <= 1
         if any("-worker-" in name for name in world.made[made:]):
             assert len(_live(world, "worker", ACTIVE)) <= _wanted(world)
+        assert len({pod["spec"]["containers"][0]["image"] for pod in _undeleted(world)}) <= 1
 
     # The supervisor now trains on what it is given.
+    world.edit(suspend=False)
     for _ in range(3):
         world.settle().wait(1800)
         workers = world.run().named("worker")

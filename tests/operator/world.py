@@ -29,13 +29,15 @@ class World:
     def __init__(self, name="demo", uid="uid-1", **spec):
         self.resource = job(name, **spec)
         self.resource["metadata"] |= {"namespace": "team", "uid": uid, "generation": 1}
+        self.resource["metadata"]["creationTimestamp"] = "2030-01-01T00:00:00Z"
         self.identity = Identity.of(self.resource, b"key")
         self.settings = settings()
         self.now = datetime(2030, 1, 1, tzinfo=UTC)
         self.pods, self.others, self.events = {}, {}, []
         self.made, self.unreachable = [], set()
         self.nodes, self.ancestors = {}, {}
-        self.report = self.refusal = self.silence = None
+        self.report = self.refusal = self.silence = self.written = self.claim = None
+        self.rivals = []
 
     @property
     def status(self):
@@ -61,12 +63,13 @@ class World:
             connected = [name for name in report.connected if name not in self.unreachable]
             report = report.model_copy(update={"connected": connected})
         rest = self.nodes, self.now, report, self.silence, self.refusal, self.ancestors
-        seen = Observation(self.identity, self.resource, pods, *rest)
+        seen = Observation(self.identity, self.resource, pods, *rest, self.rivals, self.written)
         return reconcile(seen, self.settings)
 
     def step(self, writes=None):
         """One pass of the operator, which dies after `writes` writes. Returns how many it had."""
         decision = self.decide()
+        self.claim = decision.claim
         planned = [(self._record, event) for event in decision.events]
         if decision.status != self.status:
             planned.append((self._store, decision.status))
@@ -91,8 +94,15 @@ class World:
                     self.start(name)
         return self.settle()
 
+    def prepare(self):
+        """Up to when the job makes its workers, which on GPUs is after the data."""
+        if self.resource["spec"]["nodes"].get("gpusPerNode") and not self.status.ledger.prepared:
+            self.run().say("Pending", "WaitingForNodes")
+            self.settle().report = None
+        return self.settle()
+
     def train(self, **report):
-        self.run()
+        self.prepare().run()
         workers = self.named("worker")
         nodes = workers[: self.resource["spec"]["nodes"]["count"]]
         self.say("Running", "Training", **{"nodes": nodes, "step": 10} | report)
@@ -109,6 +119,16 @@ class World:
         self.resource["spec"]["nodes"] |= {"count": count, **others}
         self.resource["metadata"]["generation"] += 1
 
+    def edit(self, **spec):
+        self.resource["spec"] |= spec
+        self.resource["metadata"]["generation"] += 1
+        return self
+
+    def refuse_a_node(self, name):
+        unscheduled = {"type": "PodScheduled", "status": "False", "reason": "Unschedulable"}
+        said = {"message": "0/4 nodes are available", "lastTransitionTime": self.now.isoformat()}
+        self.pods[name].setdefault("status", {"conditions": [unscheduled | said]})
+
     def start(self, name):
         ready = {"type": "Ready", "status": "True", "lastTransitionTime": self.now.isoformat()}
         self.set_container(name, {"running": {}}, [ready])
@@ -118,6 +138,7 @@ class World:
 
     def set_container(self, name, state, conditions=()):
         pod = self.pods[name]
+        pod["spec"].pop("schedulingGates", None)
         pod["spec"].setdefault("nodeName", f"node-of-{name}")
         image = pod["spec"]["containers"][0]["image"]
         pod["status"] = {
@@ -134,12 +155,13 @@ class World:
     def taint_node_of(self, name, key="aws-node-termination-handler/spot-itn", effect="NoSchedule"):
         self.set_node(f"node-of-{name}", taints=[{"key": key, "value": "1", "effect": effect}])
 
-    def set_node(self, name, ready="True", gpus=0, **spec):
+    def set_node(self, name, ready="True", gpus=0, labels=(), **spec):
         status = {
             "conditions": [{"type": "Ready", "status": ready}],
             "allocatable": {"nvidia.com/gpu": str(gpus)},
         }
-        self.nodes[name] = Node.of({"spec": spec, "status": status})
+        node = {"metadata": {"labels": dict(labels)}, "spec": spec, "status": status}
+        self.nodes[name] = Node.of(node, ["zone", "rack"])
 
     def quarantine_of(self, name, seconds=3600):
         until = int(self.now.timestamp()) + seconds
@@ -183,6 +205,8 @@ class World:
         self.made.append(name)
         body["metadata"]["creationTimestamp"] = self.now.isoformat()
         self.pods[name] = body
+        if "kueue.x-k8s.io/managed" in body["metadata"]["labels"]:
+            body["spec"]["schedulingGates"] = [{"name": "kueue.x-k8s.io/admission"}]
 
 
 def forbidden_nodes(pod):

@@ -20,12 +20,9 @@
 - apiGroups: [networking.k8s.io]
   resources: [networkpolicies]
   verbs: [create]
-- apiGroups: [kueue.x-k8s.io]
-  resources: [workloads]
-  verbs: [delete]
 - apiGroups: [scheduling.volcano.sh, scheduling.x-k8s.io]
   resources: [podgroups]
-  verbs: [create, delete]
+  verbs: [create]
 {{- end -}}
 
 {{- define "outlast.keyRules" -}}
