@@ -87,7 +87,7 @@ def test_time_lost(namespace, bucket, results, number):  # noqa: F811
         data={"sequenceLength": size.length, "validation": None},
         training={"globalBatchSize": size.rows},
         nodes={"count": NODES},
-        pods={"worker": {"spec": {"affinity": ONE_WORKER_A_NODE}}},
+        pods=ONE_WORKER_A_NODE,
     )
     submitted, output = namespace.submit(resource), resource["spec"]["output"]
     figures = {"killed": measure(submitted, output, kill, node=2)}

@@ -136,6 +136,25 @@ class Job:
         labels += f",training.outlast.dev/role={role}" if role else ""
         return self.namespace.list("pods", "-l", labels)
 
+    def edit(self, **spec):
+        self.kubectl("patch", "--type=merge", "-p", json.dumps({"spec": spec}))
+
+    def skip_preparation(self):
+        """For a job on GPUs whose head does not run."""
+        self.wait_for("its head", lambda status: status["ledger"]["nextPod"])
+        patch = json.dumps({"status": {"ledger": {"prepared": True}}})
+        self.kubectl("patch", "--subresource=status", "--type=merge", "-p", patch)
+
+    def pod_names(self, role=None):
+        return {pod["metadata"]["name"] for pod in self.pods(role)}
+
+    def worker_on(self, node):
+        (pod,) = (pod for pod in self.pods("worker") if pod["spec"].get("nodeName") == node)
+        return pod
+
+    def reasons(self):
+        return {event["reason"] for event in self.events()}
+
     def wait_until_pods_are_gone(self):
         wait_until(lambda: not self.pods(), "the pods to go", 90)
 

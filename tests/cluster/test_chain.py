@@ -34,7 +34,7 @@ def test_a_missing_or_failed_parent_and_a_cycle_are_reported(namespace):
 @pytest.mark.timeout(1200)
 def test_one_apply_runs_three_stages_through_a_node_failure(namespace, bucket, shared, tmp_path):
     store_data(shared, bucket)
-    pods = merge(PODS, {"worker": {"spec": {"affinity": ONE_WORKER_A_NODE}}})
+    pods = merge(PODS, ONE_WORKER_A_NODE)
     jobs = chain(bucket, steps=(30, 600, 40), nodes={"count": 3}, pods=pods)
     namespace.kubectl("apply", "-f", "-", stdin=as_file(jobs))
     base, chat, dpo = (Job(namespace, each["metadata"]["name"], each["kind"]) for each in jobs)

@@ -26,6 +26,9 @@ def test_the_67b_makes_64_pods_that_each_ask_for_8_gpus(namespace, no_node_for_a
     """Its head must not run, or it would look for the example's buckets."""
     namespace.kubectl("apply", "-f", ROOT / "examples/pretrain-67b.yaml")
     submitted = Job(namespace, "deepseek-67b")
+    status = submitted.wait_for("its head", lambda status: status["reason"] == "Unschedulable")
+    assert (status["workerPods"], len(submitted.pods())) == (0, 1)
+    submitted.skip_preparation()
     submitted.wait_for("64 pods", lambda status: status["workerPods"] == 64)
     workers = submitted.pods("worker")
     assert len(workers) == 64
@@ -89,10 +92,7 @@ def test_workers_leave_a_quarantined_node_and_one_with_notice(namespace, nodes_r
     wait_for_workers_on(None)
     quarantine("node1")
     wait_for_workers_on("node2")
-    assert {event["reason"] for event in submitted.events()} == {
-        "PodQuarantined",
-        "NodeTerminating",
-    }
+    assert submitted.reasons() == {"PodQuarantined", "NodeTerminating", "Unschedulable"}
     assert submitted.status()["ledger"]["failures"] == 0
 
 
@@ -138,5 +138,6 @@ def test_a_quota_holds_the_job_until_it_is_lifted(namespace):
     submitted = namespace.submit(job(nodes={"count": 2}, pods=UNPLACEABLE))
     status = submitted.wait_for("a refusal", lambda status: status["reason"] == "PodsRefused")
     assert "exceeded quota: small" in status["message"]
+    assert "PodsRefused" in submitted.reasons()
     namespace.kubectl("delete", "quota", "small")
     submitted.wait_for("both workers", lambda status: status["workerPods"] == 2)

@@ -3,17 +3,14 @@
 import pytest
 
 from outlast_api.launch import AGENT_MODULE
-from outlast_core import storage
-from outlast_core.output.history import segments
-from outlast_operator.merging import merge
 from tests.cluster.kubectl import Namespace, cluster, signal_pod
 from tests.cluster.training import (
-    ONE_WORKER_A_NODE,
-    assert_same_as_unbroken,
+    assert_no_step_repeated,
+    endless_job,
     history,
     node_counts,
     scrape,
-    text_job,
+    stop_and_compare,
     wait_for_steps,
 )
 from tests.waiting import wait_until
@@ -21,36 +18,6 @@ from tests.waiting import wait_until
 pytestmark = pytest.mark.cluster
 
 REPEATED = "outlast_repeated_steps_total"
-
-
-def endless_job(bucket, name, **nodes):
-    """It cannot end before the test has done with it, however fast the machine is."""
-    pods = {"worker": {"spec": {"affinity": ONE_WORKER_A_NODE}}}
-    return text_job(bucket, name, 10**6, data={"validation": None}, nodes=nodes, pods=pods)
-
-
-def stop_and_compare(submitted, resource, folder):
-    submitted.kubectl("delete")
-    submitted.wait_until_pods_are_gone()
-    steps = len(history(resource["spec"]["output"]))
-    return assert_same_as_unbroken(
-        merge(resource, {"spec": {"training": {"steps": steps}}}), folder
-    )
-
-
-def reasons(submitted):
-    return {event["reason"] for event in submitted.events()}
-
-
-def worker_on(submitted, node):
-    (pod,) = (pod for pod in submitted.pods("worker") if pod["spec"].get("nodeName") == node)
-    return pod
-
-
-def steps_ever_taken(resource):
-    """With those that a later attempt took again."""
-    output = resource["spec"]["output"]
-    return sum(len(storage.read(each.uri(output)).splitlines()) for each in segments(output))
 
 
 def agents_on(node):
@@ -83,10 +50,8 @@ def test_a_drain_and_scaling_repeat_no_step(namespace, bucket, nodes_restored, t
 
     assert scrape(submitted)[REPEATED] == 0
     assert (status["attempt"], status["ledger"]["lost"]) == (4, [])
-    assert not reasons(submitted) & {"NodeLost", "RankFailed", "SnapshotLost"}
-    steps = stop_and_compare(submitted, resource, tmp_path)
-    assert node_counts(steps) == [2, 1, 2, 1]
-    assert steps_ever_taken(resource) == len(steps)
+    assert not submitted.reasons() & {"NodeLost", "RankFailed", "SnapshotLost"}
+    assert node_counts(assert_no_step_repeated(submitted, resource, tmp_path)) == [2, 1, 2, 1]
 
 
 @pytest.mark.long
@@ -95,7 +60,7 @@ def test_a_partitioned_node_that_comes_back_changes_nothing(namespace, bucket, t
     output = resource["spec"]["output"]
     submitted = namespace.submit(resource)
     wait_for_steps(submitted, nodes=3)
-    cut_off = worker_on(submitted, "node3")["metadata"]["name"]
+    cut_off = submitted.worker_on("node3")["metadata"]["name"]
 
     cluster("partition", 3)
     try:
@@ -108,7 +73,7 @@ def test_a_partitioned_node_that_comes_back_changes_nothing(namespace, bucket, t
         cluster("heal", 3)
     # One more attempt, in which the job grows onto the pod that replaces it.
     assert wait_for_steps(submitted, nodes=3)["attempt"] == status["attempt"] + 1
-    assert worker_on(submitted, "node3")["metadata"]["name"] != cut_off
+    assert submitted.worker_on("node3")["metadata"]["name"] != cut_off
     wait_until(lambda: agents_on(3) == 1, "the old agent to be killed")
 
     assert scrape(submitted)[REPEATED] == repeated
@@ -138,5 +103,5 @@ def test_a_spare_takes_the_place_of_a_frozen_node(namespace, bucket, tmp_path):
     after = submitted.status()
     assert after["ledger"]["lost"] == [frozen["metadata"]["name"]]
     assert after["attempt"] == status["attempt"]
-    assert {"NodeLost", "PodSilent"} <= reasons(submitted)
+    assert {"NodeLost", "PodSilent"} <= submitted.reasons()
     assert node_counts(stop_and_compare(submitted, resource, tmp_path)) == [2]

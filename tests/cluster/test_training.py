@@ -34,7 +34,7 @@ def test_a_job_outlasts_a_node_with_the_same_result(registry, namespace, bucket,
         steps=2000,
         nodes={"count": 3},
         checkpoint={"maxInterval": "5s"},
-        pods={"worker": {"spec": {"affinity": ONE_WORKER_A_NODE}}},
+        pods=ONE_WORKER_A_NODE,
     )
     submitted = namespace.submit(resource)
     wait_for_steps(submitted, nodes=3)

@@ -7,6 +7,8 @@ from itertools import groupby
 from prometheus_client.parser import text_string_to_metric_families
 
 from outlast_api.launch import METRICS_PORT
+from outlast_core import storage
+from outlast_core.output.history import segments
 from outlast_operator.merging import merge
 from tests.cluster.kubectl import run
 from tests.jobs import assert_same_result, write_job
@@ -16,16 +18,15 @@ COMPARED_STEPS = 20
 # The nodes share this machine's cores, and with no limit each worker starts a thread for every one.
 PODS = {"credentialsSecret": "s3", "worker": container(resources={"limits": {"cpu": "1"}})}
 # As a GPU job has by default. Otherwise a lost worker is replaced on a node that is left.
-ONE_WORKER_A_NODE = {
-    "podAntiAffinity": {
-        "requiredDuringSchedulingIgnoredDuringExecution": [
-            {
-                "topologyKey": "kubernetes.io/hostname",
-                "labelSelector": {"matchLabels": {"training.outlast.dev/role": "worker"}},
-            }
-        ]
-    }
+_APART = {
+    "topologyKey": "kubernetes.io/hostname",
+    "labelSelector": {"matchLabels": {"training.outlast.dev/role": "worker"}},
 }
+_REQUIRED = "requiredDuringSchedulingIgnoredDuringExecution"
+ONE_WORKER_A_NODE = {"worker": {"spec": {"affinity": {"podAntiAffinity": {_REQUIRED: [_APART]}}}}}
+_ELSEWHERE = {"key": "kubernetes.io/hostname", "operator": "NotIn", "values": ["node1"]}
+_TERMS = {"nodeSelectorTerms": [{"matchExpressions": [_ELSEWHERE]}]}
+OFF_THE_SAFE_NODE = {"spec": {"affinity": {"nodeAffinity": {_REQUIRED: _TERMS}}}}
 
 
 def text_job(bucket, name, steps, **changes):
@@ -91,4 +92,32 @@ def assert_same_as_unbroken(resource, folder):
         first = list(attempt)[:COMPARED_STEPS]
         assert_same_result(first, unbroken[first[0]["step"] - 1 : first[-1]["step"]])
     assert steps[-1]["loss"] < steps[0]["loss"] - 1
+    return steps
+
+
+def endless_job(bucket, name, pods=None, **nodes):
+    """It cannot end before the test has done with it, however fast the machine is."""
+    pods = merge(ONE_WORKER_A_NODE, pods or {})
+    return text_job(bucket, name, 10**6, data={"validation": None}, nodes=nodes, pods=pods)
+
+
+def stop_and_compare(submitted, resource, folder):
+    submitted.kubectl("delete")
+    submitted.wait_until_pods_are_gone()
+    steps = len(history(resource["spec"]["output"]))
+    return assert_same_as_unbroken(
+        merge(resource, {"spec": {"training": {"steps": steps}}}), folder
+    )
+
+
+def steps_ever_taken(resource):
+    """With those that a later attempt took again."""
+    output = resource["spec"]["output"]
+    return sum(len(storage.read(each.uri(output)).splitlines()) for each in segments(output))
+
+
+def assert_no_step_repeated(submitted, resource, folder):
+    """Ends the job. Returns its history."""
+    steps = stop_and_compare(submitted, resource, folder)
+    assert steps_ever_taken(resource) == len(steps)
     return steps

@@ -178,3 +178,15 @@ def test_a_finished_job_is_stored_before_its_pods_go_and_never_runs_again(writes
         HAPPENINGS[happening](world, number)
     assert not world.run().pods
     assert (world.status.phase, len(world.made)) == ("Succeeded", 4)
+
+
+@pytest.mark.parametrize("writes", range(9))
+def test_an_operator_that_stops_after_any_write_leaves_one_set_of_children(writes):
+    world = World(nodes={"count": 2, "min": 1})
+    world.step(writes)
+    world.scale(3)
+    world.step(writes)
+    world.run()
+    assert (len(world.named("head")), len(world.named("worker"))) == (1, 3)
+    assert world.others.keys() == {"Service", "Secret", "NetworkPolicy"}
+    assert (world.step(), world.step()) == (0, 0)
