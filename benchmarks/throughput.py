@@ -259,7 +259,9 @@ def main() -> None:
     options = parse_options()
     os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
     forks = multiprocessing.get_context("forkserver")
-    forks.set_forkserver_preload(["outlast_train.engine.loop", "transformers.trainer"])
+    # The peer's imports may start CUDA, which would then be of no use in a fork.
+    peer = ["transformers.trainer"] if options.gpu is None else []
+    forks.set_forkserver_preload(["outlast_train.engine.loop", *peer])
     print(
         f"torch {torch.__version__}, {options.threads} threads, {options.clock} clock, "
         f"{options.batch} rows of {options.length} tokens in a step\n\n"
