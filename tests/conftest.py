@@ -17,6 +17,8 @@ from tests.waiting import wait_until
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 # No folder can be made there, so a test finds tokens only beside its own output.
 os.environ["OUTLAST_CACHE_HOME"] = os.devnull
+# The reference libraries' downloads overflow on a timeout of more than 24 days.
+os.environ["HF_HUB_ETAG_TIMEOUT"] = str(min(int(os.getenv("HF_HUB_ETAG_TIMEOUT", "10")), 86400))
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")

@@ -12,6 +12,8 @@ from outlast_core.storage import StoreUnavailableError
 from outlast_core.weights.documents import CONFIG_NAME
 from outlast_core.weights.source import HUB_SCHEME
 
+# People set a huge one to mean none, and httpcore2 overflows beyond 24 days.
+_LONGEST_TIMEOUT = 86400
 _PASSING_STATUSES = (408, 429)
 _NO_ROOM = [os.strerror(code) for code in (errno.ENOSPC, errno.EDQUOT, errno.EROFS)]
 
@@ -64,6 +66,7 @@ def _is_the_caches_fault(error: Exception) -> bool:
 def _asking(uri: str) -> Iterator[None]:
     from huggingface_hub import constants, errors
 
+    constants.HF_HUB_ETAG_TIMEOUT = min(constants.HF_HUB_ETAG_TIMEOUT, _LONGEST_TIMEOUT)
     try:
         yield
     except errors.HFValidationError:
