@@ -1,6 +1,7 @@
 {{- /*
 Helm makes the jobs, so the pod may only read them. They are suspended, so they get no pod and
 their locations are never opened. All but the pod, whose log is the result, go after the test.
+All have one name, since `helm test --logs` asks for a pod by the name of each.
 */ -}}
 {{- define "outlast.testMetadata" -}}
 name: outlast-test
