@@ -73,9 +73,10 @@ def choose(seen: Observation, status: JobStatus, spec: JobSpec, patience: timede
         fixed = gangs.members(workers, gang)[:size]
         workers = [pod for pod in workers if not pod.gang]
         # Kueue deletes a pod that comes while the one that it replaces is still there.
-        for role, places in ("head", 1), ("worker", size):
+        places: dict[Role, int] = {"head": 1, "worker": size}
+        for role, number in places.items():
             taken = len(gangs.members(seen.pods, gang, role))
-            vacancies += [Vacancy(role, True)] * (places - taken)
+            vacancies += [Vacancy(role, True)] * (number - taken)
         placeholder = gangs.placeholder(seen.pods, gang) if wanted else None
         wanted = 0 if gangs.is_back_in_queue(head, seen) else wanted - size
         if gangs.is_admitted(head):

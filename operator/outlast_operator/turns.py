@@ -11,8 +11,8 @@ from outlast_api.job import NodesSpec
 from outlast_api.status import JobStatus, Ledger
 from outlast_operator.observation import Cause, Claim, Observation, Pod, State
 
-# A job claims after this long. It gives way after twice as long, so that it has seen all rivals,
-# and twice as long again after each time, so that jobs that cannot use each other's nodes soon stop.
+# A job claims after this long. It gives way after twice as long, so that it has seen all rivals.
+# That doubles each time, so that jobs that cannot use each other's nodes soon stop.
 SETTLING_TIME = timedelta(seconds=5)
 MOST_DOUBLINGS = 8
 LONGEST_WAIT = timedelta(minutes=2)

@@ -29,13 +29,15 @@ def running(checkout, namespace, folder):
     crds = checkout / "config/components/crd/bases"
     namespace.kubectl("apply", "--server-side", "-f", crds)
     namespace.kubectl("wait", "--for=condition=Established", "-f", crds)
-    key = "-newkey", "rsa:2048", "-nodes", "-keyout", folder / "tls.key"
+    certificates = folder / "etc/kueue/metrics/certs"
+    certificates.mkdir(parents=True)
+    key = "-newkey", "rsa:2048", "-nodes", "-keyout", certificates / "tls.key"
     names = "-subj", "/CN=kueue", "-addext", f"subjectAltName=IP:{HUB}"
-    run("openssl", "req", "-x509", *key, *names, "-out", folder / "tls.crt")
+    run("openssl", "req", "-x509", *key, *names, "-out", certificates / "tls.crt")
     settings = {
         "apiVersion": f"config.{VERSION}",
         "kind": "Configuration",
-        "webhook": {"host": HUB, "port": _PORT, "certDir": str(folder)},
+        "webhook": {"host": HUB, "port": _PORT, "certDir": str(certificates)},
         "health": {"healthProbeBindAddress": "127.0.0.1:8081"},
         "metrics": {"bindAddress": "0"},
         "leaderElection": {"leaderElect": False},
@@ -44,9 +46,12 @@ def running(checkout, namespace, folder):
         "featureGates": {"VisibilityOnDemand": False},
     }
     (folder / "kueue.json").write_text(json.dumps(settings))
-    hooks = [_webhook(namespace, (folder / "tls.crt").read_bytes(), *hook) for hook in _HOOKS]
+    hooks = [_webhook(namespace, (certificates / "tls.crt").read_bytes(), *hook) for hook in _HOOKS]
     listing = json.dumps({"apiVersion": "v1", "kind": "List", "items": hooks})
-    command = checkout / "bin/manager", "--config", folder / "kueue.json"
+    # It looks for them in /etc, so it gets a view of that folder which has them.
+    script = 'mount -t overlay overlay -o "lowerdir=$0:/etc" /etc && exec "$@"'
+    manager = checkout / "bin/manager", "--config", folder / "kueue.json"
+    command = "unshare", "--mount", "sh", "-c", script, folder / "etc", *manager
     with (folder / "kueue.log").open("w") as log, subprocess.Popen(command, stderr=log) as process:
         try:
             namespace.kubectl("apply", "-f", "-", stdin=listing)

@@ -32,13 +32,14 @@ from tests.waiting import wait_until
 pytestmark = [pytest.mark.cluster, pytest.mark.long]
 
 HOME = Namespace("outlast")
+OPERATOR = "-l", "app.kubernetes.io/name=outlast-operator"
 
 
 @contextlib.contextmanager
 def operator_away():
     HOME.kubectl("scale", "deploy/outlast-operator", "--replicas=0")
     try:
-        wait_until(lambda: not HOME.list("pods"), "the operator to stop")
+        wait_until(lambda: not HOME.list("pods", *OPERATOR), "the operator to stop")
         yield
     finally:
         HOME.kubectl("scale", "deploy/outlast-operator", "--replicas=1")
@@ -51,7 +52,7 @@ def operator_killed_at_random(look):
     done, killed, dice = threading.Event(), [], random.Random(0)
 
     def kill():
-        for pod in HOME.list("pods", "--field-selector", "status.phase=Running"):
+        for pod in HOME.list("pods", *OPERATOR, "--field-selector", "status.phase=Running"):
             with contextlib.suppress(CommandError):  # an upgrade may have ended it
                 signal_pod(pod, "KILL")
                 killed.append(pod["metadata"]["name"])
