@@ -4,7 +4,7 @@ import uuid
 import pytest
 import s3fs
 
-from tests.cluster.kubectl import HUB, Namespace, install_chart
+from tests.cluster.kubectl import HUB, Namespace, install_chart, run
 
 
 @pytest.fixture(scope="session")
@@ -13,6 +13,7 @@ def chart():
         pytest.skip("needs the test cluster: make test-cluster")
     Namespace("outlast").create()
     install_chart("localhost/dev")
+    run("kubectl", "api-resources")  # or its cache may not know the category `outlast`
 
 
 @pytest.hookimpl(wrapper=True)

@@ -22,8 +22,6 @@ UNPLACEABLE = {role: {"spec": {"nodeSelector": {"no": "node"}}} for role in ("he
 
 @pytest.fixture
 def client(namespace):
-    # Refreshes kubectl's cache of kinds, which asking for the category `outlast` does not.
-    assert namespace.list("pretrainjobs") == []
     return Client(namespace.name)
 
 
