@@ -9,6 +9,7 @@ import pytest
 
 from outlast_api.jobfile import load_link
 from outlast_core import storage
+from outlast_core.data import files, listing
 from outlast_core.data.changes import check_unchanged
 from outlast_corpus import encoding, parts, token_cache, tokenise
 from outlast_corpus.prepare import prepare_data
@@ -16,6 +17,7 @@ from outlast_runtime.preparation import prepare_output
 from outlast_runtime.progress import Progress
 from tests.chaos.s3_gates import scoped_to
 from tests.chaos.s3_proxy import S3Proxy
+from tests.cli.scripted_api import ScriptedApi, refusal
 from tests.corpus import chats
 from tests.corpus.jobs import byte_tokens, json_lines, prepare, put, spec, stored_tokens
 from tests.jobs import small_job, write_job
@@ -63,8 +65,8 @@ def contents(data, output):
 
 
 def every_file(folder):
-    files, path = storage.locate(str(folder))
-    return [files.unstrip_protocol(name) for name in files.find(path)]
+    store, path = storage.locate(str(folder))
+    return [store.unstrip_protocol(name) for name in store.find(path)]
 
 
 def test_a_later_job_copies_the_tokens_and_then_needs_nothing_else(root, monkeypatch):
@@ -161,6 +163,39 @@ def test_tokens_of_an_object_that_was_replaced_meanwhile_are_not_offered(s3):
     assert stored_tokens(data, f"{s3}/second") == byte_tokens(["the first text"])
 
 
+def test_tokens_of_a_file_that_was_replaced_after_it_was_hashed_are_not_offered(
+    tmp_path, monkeypatch
+):
+    source, aside = put(tmp_path / "a.txt", "the first text"), tmp_path / "aside"
+    blocks = files.blocks
+
+    def replace_afterwards(uri):
+        yield from blocks(uri)
+        source.rename(aside)
+        put(source, "another, longer text")
+
+    with monkeypatch.context() as large_files:
+        large_files.setattr(files, "BLOCK_BYTES", 4)
+        large_files.setattr(files, "blocks", replace_afterwards)
+        prepare(tmp_path / "first", source)
+    aside.replace(source)
+    data = prepare(tmp_path / "second", source)
+    assert stored_tokens(data, tmp_path / "second") == byte_tokens(["the first text"])
+
+
+def test_an_etag_that_is_no_hash_proves_nothing(s3, monkeypatch):
+    def with_a_fixed_etag(info, version_from_info=files.version_from_info):
+        return version_from_info(info | {"ETag": "0" * 32 + "-1"})
+
+    for module in files, listing:
+        monkeypatch.setattr(module, "version_from_info", with_a_fixed_etag)
+    for name, text, is_reused in ("a", "first", False), ("b", "other", False), ("c", "other", True):
+        storage.write(f"{s3}/a.txt", f"the {text} text".encode())
+        data = prepare(f"{s3}/{name}", f"{s3}/a.txt")
+        assert stored_tokens(data, f"{s3}/{name}") == byte_tokens([f"the {text} text"])
+        assert bool(data.reused_tokens) == is_reused
+
+
 DAMAGE = {
     "flipped shard": ("first", "0001.bin", lambda old: b"\1\1" + old[2:]),
     "cut index": ("first", "0002.idx", lambda old: old[:-8]),
@@ -244,9 +279,13 @@ def test_none_neither_reads_nor_writes_a_cache(tmp_path, source):
     assert not with_cache(spec(tmp_path / "third", source), "none").reused_tokens
 
 
-def test_a_named_cache_that_cannot_be_used_is_reported(tmp_path, source):
+@pytest.mark.parametrize("cache", ["{source}/below-a-file", "http://{server}/notes"])
+def test_a_named_cache_that_cannot_be_used_is_reported(tmp_path, source, cache):
     said = []
-    data = with_cache(spec(tmp_path / "out", source), source / "below-a-file", said)
+    with ScriptedApi(tmp_path) as server:
+        server.answers = [refusal(404)]
+        cache = cache.format(source=source, server=f"127.0.0.1:{server.server_port}")
+        data = with_cache(spec(tmp_path / "out", source), cache, said)
     assert stored_tokens(data, tmp_path / "out") == TOKENS
     assert any(line.startswith("spec.tokenCache: going on without it") for line in said)
 

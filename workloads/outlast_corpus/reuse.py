@@ -1,5 +1,6 @@
 """Copies a part's tokens from an earlier job's output, once they have proved to be the same."""
 
+import re
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import cache, partial
@@ -11,6 +12,9 @@ from outlast_core.data.prepared import Part, Shard, Version
 from outlast_corpus.parts import PartJob, work_so_far
 from outlast_corpus.token_cache import TROUBLES, TokenCache
 
+# A store that serves a folder may give the files that it found there no ETag, or one of zeros.
+_ETAG_OF_CONTENT = re.compile(r"(?!0{32})[0-9a-f]{32}(-\d+)?")
+
 
 def reuse_part(job: PartJob, output: str, notes: TokenCache) -> Part | None:
     """The whole part, if this output or another has it."""
@@ -21,7 +25,7 @@ def reuse_part(job: PartJob, output: str, notes: TokenCache) -> Part | None:
     for holder, part in notes.holders(job):
         with suppress(*TROUBLES):
             # A file can be rewritten and keep its time, but not its ETag.
-            doubtful = (uri for uri in job.files if not _has_etag(uri))
+            doubtful = (uri for uri, version in job.files.items() if not _has_etag(uri, version))
             if not part.complete or part.files.keys() != job.files.keys():
                 continue
             if any(digest_now(uri) != part.files[uri].digest for uri in doubtful):
@@ -35,15 +39,14 @@ def reuse_part(job: PartJob, output: str, notes: TokenCache) -> Part | None:
 
 
 def offer_part(job: PartJob, notes: TokenCache) -> None:
-    """Unless a file was replaced after it was listed: the tokens are then not those of its ETag."""
-    tagged = {uri: version for uri, version in job.files.items() if _has_etag(uri)}
+    """Unless a file was replaced after it was listed: the tokens may then be of other text."""
     with suppress(*TROUBLES), ThreadPoolExecutor(files.CONCURRENT_READS) as pool:
-        if list(pool.map(files.current_version, tagged)) == list(tagged.values()):
+        if list(pool.map(files.current_version, job.files)) == list(job.files.values()):
             notes.note(job)
 
 
-def _has_etag(uri: str) -> bool:
-    return uri.startswith(("s3://", "s3a://"))
+def _has_etag(uri: str, version: Version) -> bool:
+    return uri.startswith(("s3://", "s3a://")) and bool(_ETAG_OF_CONTENT.fullmatch(version.stamp))
 
 
 def _digest(job: PartJob, uri: str) -> str:
@@ -65,7 +68,7 @@ def _copy_shard(job: PartJob, number: int, shard: Shard, holder: str, output: st
 
 def _copy(job: PartJob, source: str, target: str, recorded: Version) -> Version:
     """Never a hard link, through which damage to the other output would reach this one."""
-    if not (_has_etag(source) and _copied_by_the_store(source, target, recorded)):
+    if not (_has_etag(source, recorded) and _copied_by_the_store(source, target, recorded)):
         digest = files.new_hash()
         with storage.writing(target) as copy:
             for block in job.until_cancelled(files.blocks(source)):

@@ -19,7 +19,7 @@ from outlast_core.data.tokenizer import JobTokenizer
 from outlast_corpus.parts import PartJob
 
 BESIDE_OUTPUT = ".outlast-tokens"
-TROUBLES = (OSError, ValueError, InputError, storage.StoreUnavailableError)
+TROUBLES = (OSError, ValueError, NotImplementedError, InputError, storage.StoreUnavailableError)
 """What a cache or another job's output can raise. None of it may fail this job."""
 
 
@@ -108,7 +108,8 @@ class TokenCache:
     def _give_up(self, folders: set[str], folder: str, error: Exception) -> None:
         folders.discard(folder)
         if self._is_named:
-            self.trouble = f"spec.tokenCache: going on without it: {error}"
+            why = "its store is read-only" if isinstance(error, NotImplementedError) else error
+            self.trouble = f"spec.tokenCache: going on without it: {why}"
 
     def _key(self, job: PartJob) -> str:
         return _checksum(f"{self._salt} {job.name}".encode())[:32]
