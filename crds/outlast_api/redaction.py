@@ -23,6 +23,8 @@ _PROSE = ("message", "why", "text")
 _SHAPES = [
     # Up to the last @, since people leave the one in a password unescaped.
     re.compile(r"(://[^\s/:@]*:)[^\s/]+(?=@)"),
+    # A key in base64, such as AWS's, may hold slashes. Digits before the first are a port.
+    re.compile(r"(://[^\s/:@]*:)(?!\d+/)[\w+/=]+(?=@)"),
     # Other schemes put a user or a container there.
     re.compile(r"(https?://)[^\s/:@]+(?=@)"),
     re.compile(

@@ -24,6 +24,7 @@ redact = Redactor(
         ("in a URL abc%2Fdef%2Bghi", "in a URL ***"),
         ('{"in JSON": "say\\"when"} second-line', '{"in JSON": "***"} ***'),
         ("sftp://ann:p@ss@host/a@b: refused", "sftp://ann:***@host/a@b: refused"),
+        ("s3://AKID:wJalr/K7MD+bPx@bucket/a", "s3://AKID:***@bucket/a"),
         ("https://ghp_abc@host/repo", "https://***@host/repo"),
         ("'http://h/a?X-Amz-Credential=AK%2F1&v=2'", "'http://h/a?X-Amz-Credential=***&v=2'"),
         ("https://h/a?sv=1&sig=abc%3D next", "https://h/a?sv=1&sig=*** next"),
