@@ -158,7 +158,8 @@ class Client:
                 found += self._kube.get(collection(kind, namespace), fieldSelector=fields)["items"]
             except ForbiddenError as error:
                 refusals.append(error)
-        if refusals and not found:
+        # A job that is looked for may be of a kind that was refused.
+        if refusals and not found and (fields or len(refusals) == len(kinds)):
             raise refusals[0]
         return list(map(JobInfo.of, found))
 

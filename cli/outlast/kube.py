@@ -34,8 +34,9 @@ class Kube:
         self._host = settings.host
 
     def get(self, path: str, timeout: float = TIMEOUT_SECONDS, **query: object) -> Json:
-        answer: Json = json.loads(self.read(path, timeout, **query))
-        return answer
+        with self._request("GET", path, query, timeout) as response:
+            answer: Json = json.loads(response.data)
+            return answer
 
     def read(self, path: str, timeout: float = TIMEOUT_SECONDS, **query: object) -> bytes:
         with self._request("GET", path, query, timeout) as response:
@@ -86,7 +87,10 @@ class Kube:
                 if response.status >= 300:
                     raise _refusal(response.status, response.data, self._host)
                 yield response
-        except (HTTPError, kubernetes.client.ApiException, json.JSONDecodeError) as error:
+        except (json.JSONDecodeError, UnicodeDecodeError) as error:
+            why = "its answer is cut short, or is not that of a Kubernetes API"
+            raise ClusterUnavailableError(f"cannot reach {self._host}: {why}") from error
+        except (HTTPError, kubernetes.client.ApiException) as error:
             why = str(error.__cause__ or error).strip().replace("\n", " ")
             raise ClusterUnavailableError(f"cannot reach {self._host}: {why}") from error
 

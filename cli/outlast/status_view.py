@@ -7,7 +7,7 @@ from typing import Any
 
 from outlast.job_info import JobInfo
 from outlast.overview import EventInfo, Overview, PodInfo
-from outlast_api.redaction import redact
+from outlast_api.redaction import redact, without_secrets
 from outlast_api.status import JobStatus
 
 _PODS_SHOWN = 10
@@ -18,20 +18,24 @@ _BAD_WHEN_TRUE = ("SavesBehind",)
 
 
 def job_json(job: JobInfo) -> dict[str, Any]:
+    status = without_secrets(job.status)
+    shown = status.model_dump(mode="json", exclude={"ledger"}, exclude_none=True)
+    if status.parent_output:
+        shown["parentOutput"] = redact(status.parent_output)
     return {
         "kind": job.kind,
         "namespace": job.namespace,
         "name": job.name,
         "output": redact(job.output),
         "upToDate": job.up_to_date,
-        "status": job.status.model_dump(mode="json", exclude={"ledger"}, exclude_none=True),
+        "status": shown,
     }
 
 
 def overview_json(overview: Overview) -> dict[str, Any]:
     lists = {"pods": overview.pods, "events": overview.events}
     return job_json(overview.job) | {
-        key: items and [item.model_dump(mode="json") for item in items]
+        key: items and [without_secrets(item).model_dump(mode="json") for item in items]
         for key, items in lists.items()
     }
 

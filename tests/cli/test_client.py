@@ -85,6 +85,11 @@ def test_wait_exits_with_what_happened(api, outlast, options, answers, status, s
         ("status Pod/demo", [], 2, "expected NAME or KIND/NAME"),
         ("status", [refusal(401)], 2, "does not accept your credentials"),
         ("status", [refusal(404)], 2, "install its chart"),
+        ("status", [refusal(403, "no kind at all")], 2, "no kind at all"),
+        ("status", [listing(), refusal(403)], 0, "No jobs in the namespace team"),
+        ("status demo", [listing(), refusal(403, "not this kind")], 2, "not this kind"),
+        ("status", [(200, ["a page", "to log in"])], 5, "is not that of a Kubernetes API"),
+        ("logs zip://x", [], 1, "zip://x"),
         ("wait demo", [BREAK], 5, "cannot reach http://127.0.0.1"),
         ("logs demo", [listing()], 2, "for a job that is gone, give its output"),
         ("logs /nonexistent", [], 2, "is not a job's output"),
@@ -95,6 +100,16 @@ def test_a_mistake_gets_one_line(api, outlast, arguments, answers, status, said)
     code, text = outlast(*arguments.split(maxsplit=2))
     assert (code, text.count("\n")) == (status, 1)
     assert said in text
+
+
+@pytest.mark.parametrize("options", [[], ["--json"]])
+def test_status_shows_no_password(api, outlast, options):
+    uri = "sftp://ann:hunter2@host/run"
+    event = {"metadata": {"resourceVersion": "1", "creationTimestamp": "2026-01-01T00:00:00Z"}}
+    failed = stored("Failed", message=f"cannot use {uri}", parentOutput=uri)
+    api.answers = [listing(failed), listing(), listing(event | {"message": uri})]
+    code, text = outlast("status", "PretrainJob/demo", *options)
+    assert (code, "ann:***@" in text, "hunter2" in text) == (0, True, False)
 
 
 def test_a_wrong_job_never_reaches_the_cluster(api):

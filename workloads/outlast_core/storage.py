@@ -37,8 +37,10 @@ def locate(uri: str) -> tuple[Any, str]:
     if "://" not in uri:
         return LocalFileSystem(), os.path.abspath(uri)
     try:
-        # A cached listing would hide what other processes write.
-        fs, path = fsspec.core.url_to_fs(uri, use_listings_cache=False)
+        # Some file systems connect, or open an archive, at once.
+        with reaching(uri):
+            # A cached listing would hide what other processes write.
+            fs, path = fsspec.core.url_to_fs(uri, use_listings_cache=False)
     except (ValueError, ImportError) as error:
         raise InputError(f"cannot open {uri}: {error}") from None
     return fs, path
