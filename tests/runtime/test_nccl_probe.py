@@ -1,8 +1,11 @@
+import asyncio
 import os
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 
+from outlast_runtime import messages, node_workers, rank
 from outlast_runtime.nccl_probe import probe_transport, transport_in
 
 
@@ -38,3 +41,24 @@ def test_a_probe_leaves_the_users_log_alone_and_shows_why_it_found_sockets(
     assert "No device found" in capsys.readouterr().out
     assert os.environ["NCCL_NET"] == "x"
     assert not (tmp_path / "mine").exists()
+
+
+def test_only_the_first_self_test_waits_for_nccl_and_each_reports_its_network(monkeypatch):
+    monkeypatch.setattr(rank, "probe_transport", probe := Mock(return_value="NCCL/IB"))
+    for name in "torch", "check_arithmetic":
+        monkeypatch.setattr(rank, name, Mock())
+    for name in "RaySettings", "new_folder":
+        monkeypatch.setattr(node_workers, name, Mock())
+    reported = []
+    node = node_workers.NodeWorkers(Mock(), Mock(), reported.append, Mock())
+    node.workers = [worker := node_workers.Worker(Mock(), Mock(), Mock())]
+    pipe = Mock(send_bytes=lambda data: node._receive(worker, messages.decode(data)))
+
+    def examine(order):
+        settings = Mock(gpu_index=0)
+        asyncio.get_running_loop().call_soon(rank.run_self_test, order, settings, pipe)
+
+    worker.send = examine
+    assert [asyncio.run(node.self_test()) for _ in range(3)] == [None] * 3
+    assert reported == [messages.Probed(transport="NCCL/IB")] * 3
+    assert probe.call_count == 1

@@ -78,6 +78,8 @@ class Examine(Record):
 
     type: Literal["examine"] = "examine"
     number: int = 0
+    probe: bool = False
+    """Also ask NCCL which network it takes."""
 
 
 class Keep(Record):

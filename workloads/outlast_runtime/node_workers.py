@@ -28,6 +28,8 @@ class Worker:
     server: psutil.Process
     rank: tuple[messages.Forked, psutil.Process] | None = None
     exam: tuple[int, asyncio.Future[str | None]] | None = None
+    probed: messages.Probed | None = None
+    """Kept, because NCCL takes seconds to start, and a recovery may wait for a self-test."""
     stopped_seconds: float = 0.0
 
     def send(self, message: messages.Message) -> None:
@@ -97,7 +99,10 @@ class NodeWorkers:
         for worker in self.workers:
             answers.append(answer := asyncio.get_running_loop().create_future())
             worker.exam = self._exams, answer
-            worker.send(messages.Examine(number=self._exams))
+            worker.send(messages.Examine(number=self._exams, probe=not worker.probed))
+            if worker.probed:
+                # The head may be a new one.
+                self._report(worker.probed)
         return next(filter(None, await asyncio.gather(*answers)), None)
 
     def look_for_stopped(self, seconds: float) -> None:
@@ -160,6 +165,9 @@ class NodeWorkers:
             case messages.Forked():
                 with contextlib.suppress(psutil.NoSuchProcess):
                     worker.rank = message, psutil.Process(message.pid)
+            case messages.Probed():
+                worker.probed = message
+                self._report(message)
             case messages.Examined():
                 if worker.exam and worker.exam[0] == message.number and not worker.exam[1].done():
                     worker.exam[1].set_result(message.problem)

@@ -140,7 +140,7 @@ def run_self_test(order: messages.Examine, settings: WorkerSettings, pipe: Conne
             torch.cuda.set_device(device)
         check_arithmetic(device)
         # A node's GPUs all get the same network.
-        if gpu == 0:
+        if gpu == 0 and order.probe:
             transport = probe_transport(_start_lone_communicator)
             pipe.send_bytes(messages.encode(messages.Probed(transport=transport)))
     except Exception as error:
