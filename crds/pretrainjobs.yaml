@@ -547,7 +547,6 @@ spec:
                       type: object
                     maxItems: 1024
                     type: array
-                    default: []
                   validationEvery:
                     minimum: 1
                     type: integer
@@ -619,7 +618,6 @@ spec:
                     maximum: 4096
                     minimum: 0
                     type: integer
-                    default: 0
                   gpusPerNode:
                     description: GPUs on each node, with one worker each. 0 trains on CPUs.
                     maximum: 128
@@ -642,7 +640,6 @@ spec:
                 default:
                   count: 1
                   min: 1
-                  spares: 0
                   gpusPerNode: 0
               parallelism:
                 description: Pins parts of the layout. What is not pinned is planned for the nodes at hand.
@@ -706,10 +703,7 @@ spec:
                     - replay
                     - alert
                     type: string
-                    default: rollBack
                 type: object
-                default:
-                  onLossSpike: rollBack
               pods:
                 description: The job's pods on Kubernetes. `outlast run` ignores this.
                 properties:
@@ -919,7 +913,6 @@ spec:
               suspend:
                 description: On Kubernetes, save the job and free its pods, until this is false again.
                 type: boolean
-                default: false
               activeDeadlineSeconds:
                 maximum: 1000000000
                 minimum: 0
@@ -934,7 +927,6 @@ spec:
                 description: On Kubernetes, raise this to run a failed job again, from its newest checkpoint.
                 minimum: 0
                 type: integer
-                default: 0
             required:
             - model
             - data
@@ -1453,6 +1445,9 @@ spec:
                     format: date-time
                     type: string
                     description: Since when the job is to save and stop.
+                  stopWaits:
+                    description: Whether that waits for a head that can store what the workers hold.
+                    type: boolean
                   activeSeconds:
                     description: For how long workers had Nodes before activeSince.
                     type: integer

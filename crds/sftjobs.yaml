@@ -547,7 +547,6 @@ spec:
                       type: object
                     maxItems: 1024
                     type: array
-                    default: []
                   validationEvery:
                     minimum: 1
                     type: integer
@@ -578,7 +577,6 @@ spec:
                     weightDecay: 0.1
                   precision: bf16
                   seed: 0
-                  phases: []
               output:
                 description: The folder for checkpoints, history and the finished model, as a path or any fsspec URI. A relative path starts at the job file's folder.
                 maxLength: 4096
@@ -637,7 +635,6 @@ spec:
                     maximum: 4096
                     minimum: 0
                     type: integer
-                    default: 0
                   gpusPerNode:
                     description: GPUs on each node, with one worker each. 0 trains on CPUs.
                     maximum: 128
@@ -660,7 +657,6 @@ spec:
                 default:
                   count: 1
                   min: 1
-                  spares: 0
                   gpusPerNode: 0
               parallelism:
                 description: Pins parts of the layout. What is not pinned is planned for the nodes at hand.
@@ -724,10 +720,7 @@ spec:
                     - replay
                     - alert
                     type: string
-                    default: replay
                 type: object
-                default:
-                  onLossSpike: replay
               pods:
                 description: The job's pods on Kubernetes. `outlast run` ignores this.
                 properties:
@@ -937,7 +930,6 @@ spec:
               suspend:
                 description: On Kubernetes, save the job and free its pods, until this is false again.
                 type: boolean
-                default: false
               activeDeadlineSeconds:
                 maximum: 1000000000
                 minimum: 0
@@ -952,7 +944,6 @@ spec:
                 description: On Kubernetes, raise this to run a failed job again, from its newest checkpoint.
                 minimum: 0
                 type: integer
-                default: 0
             required:
             - model
             - data
@@ -1473,6 +1464,9 @@ spec:
                     format: date-time
                     type: string
                     description: Since when the job is to save and stop.
+                  stopWaits:
+                    description: Whether that waits for a head that can store what the workers hold.
+                    type: boolean
                   activeSeconds:
                     description: For how long workers had Nodes before activeSince.
                     type: integer

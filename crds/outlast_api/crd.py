@@ -19,6 +19,10 @@ Schema = dict[str, Any]
 
 _RULES = "x-kubernetes-validations"
 
+# The API server adds a default to every stored job at once. Helm changes the CRDs before it
+# replaces the operator, and the old one would fail each job for a field that it does not know.
+_LATER_FIELDS = {"phases", "spares", "recovery", "onLossSpike", "suspend", "retry"}
+
 # Name, type, path, and whether only `-o wide` shows it.
 _COLUMNS = [
     ("Phase", "string", ".status.phase", False),
@@ -87,11 +91,12 @@ def structural_schema(model: type[Record], with_defaults: bool) -> Schema:
     root = model.model_json_schema(schema_generator=_WithRules)
     definitions = root.pop("$defs")
 
-    def convert(given: Schema) -> Schema:
+    def convert(given: Schema, name: str = "") -> Schema:
         node = _inline(given, definitions)
         node.pop("title", None)
-        if (default := node.pop("default", None)) is not None and with_defaults:
-            node["default"] = _without_nulls(default)
+        default = node.pop("default", None)
+        if default is not None and with_defaults and name not in _LATER_FIELDS:
+            node["default"] = _known_part(default)
         if "description" in node:
             node["description"] = " ".join(node["description"].split())
         if "const" in node:
@@ -104,16 +109,19 @@ def structural_schema(model: type[Record], with_defaults: bool) -> Schema:
         for key in node.keys() & {"items", "additionalProperties"}:
             node[key] = convert(node[key])
         if "properties" in node:
-            node["properties"] = {key: convert(value) for key, value in node["properties"].items()}
+            node["properties"] = {
+                key: convert(part, key) for key, part in node["properties"].items()
+            }
         return node
 
     return convert(root)
 
 
-def _without_nulls(value: Any) -> Any:
+def _known_part(value: Any) -> Any:
     if not isinstance(value, dict):
         return value
-    return {key: _without_nulls(item) for key, item in value.items() if item is not None}
+    given = (key for key in value if value[key] is not None and key not in _LATER_FIELDS)
+    return {key: _known_part(value[key]) for key in given}
 
 
 def _inline(given: Schema, definitions: dict[str, Schema]) -> Schema:

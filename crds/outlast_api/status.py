@@ -118,6 +118,8 @@ class Ledger(Record):
     """While it does so, when to make them again at the latest."""
     stop_asked: AwareDatetime | None = None
     """Since when the job is to save and stop."""
+    stop_waits: bool = False
+    """Whether that waits for a head that can store what the workers hold."""
     active_seconds: int = 0
     """For how long workers had Nodes before activeSince."""
     active_since: AwareDatetime | None = None
@@ -191,3 +193,6 @@ class JobStatus(Record):
     """Nodes that the job's workers keep off."""
     ledger: Ledger = Ledger.model_construct()
     """What the operator must remember about the job. Its fields may change in any release."""
+
+    def holds(self, condition: str) -> bool:
+        return any((each.type, each.status) == (condition, "True") for each in self.conditions)

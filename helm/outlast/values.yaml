@@ -47,7 +47,7 @@ topologyLabels:
   - network.topology.nvidia.com/spine
   - network.topology.nvidia.com/leaf
 
-# How long a new job's head may be unable to start (a missing image or Secret) before the job fails.
+# How long a new job's head, or all its workers, may lack an image or a Secret before the job fails.
 startTimeout: 10m
 
 # Defaults for every job's spec.pods, with the same fields. A running job keeps those it started

@@ -8,7 +8,7 @@ from datetime import timedelta
 from typing import Literal
 
 from outlast_api.job import Job
-from outlast_api.status import Gang, Ledger
+from outlast_api.status import Gang, JobStatus, Ledger
 from outlast_operator.identity import GANG_LABEL, Identity, Json, Role
 from outlast_operator.observation import ACTIVE, ALIVE, KUEUE, Cause, Observation, Pod, State
 
@@ -37,14 +37,23 @@ def scheduler(job: Job, ledger: Ledger) -> Scheduler | None:
     return None if gang == "none" else gang
 
 
-def follow(ledger: Ledger, seen: Observation, count: int, needed: int) -> Gang:
+def follow(status: JobStatus, seen: Observation, count: int, needed: int) -> Gang:
     """The gang stays while it can, since a new one starts at the back of the queue."""
-    gang, training = ledger.gang, seen.report and seen.report.phase == "Running"
-    fits = gang and gang.size <= count and (gang.size >= needed or training)
-    # Kueue's Workload goes with its last pod, and its name may be taken for a while yet.
-    if gang and fits and (not ledger.queue or members(seen.pods, gang)):
-        return gang
+    ledger, gang = status.ledger, status.ledger.gang
+    if gang and gang.size <= count:
+        listed = members(seen.pods, gang)
+        admitted = any(pod.machine for pod in listed)
+        too_small = gang.size < needed and not status.start_time
+        fits = not too_small if admitted else gang.size == needed
+        # Kueue's Workload goes with its last pod, and its name may be taken for a while yet.
+        if fits and (not ledger.queue or (listed and not _any_lingers(listed, seen))):
+            return gang
     return Gang(name=f"{seen.identity.stem}-gang-{ledger.next_pod}", size=needed, count=count)
+
+
+def _any_lingers(pods: list[Pod], seen: Observation) -> bool:
+    """A pod that someone's finalizer holds keeps its place, so that it cannot be replaced."""
+    return any(p.forced and p.deleted and seen.now >= p.deleted + _ADMISSION_TIME for p in pods)
 
 
 def members(pods: list[Pod], gang: Gang, role: Role | None = None) -> list[Pod]:
@@ -53,10 +62,9 @@ def members(pods: list[Pod], gang: Gang, role: Role | None = None) -> list[Pod]:
 
 def judge(pod: Pod, ledger: Ledger) -> Pod:
     """A pod cannot join a gang, or change to another."""
-    must_belong = pod.gang or (ledger.queue and pod.role == "head")
-    if ledger.gang and must_belong and pod.gang != ledger.gang.name and pod.state in ACTIVE:
-        cause = Cause("Regrouping", f"is made again, in a gang of {ledger.gang.size} workers")
-        return pod.judged(State.DISPLACED, cause)
+    belongs = pod.gang or (ledger.queue and pod.role == "head")
+    if belongs and pod.gang != (ledger.gang.name if ledger.gang else "") and pod.state in ACTIVE:
+        return pod.judged(State.DISPLACED, Cause("GangChanged", "is made again, for its new gang"))
     return pod
 
 
@@ -64,8 +72,10 @@ def is_admitted(head: Pod | None) -> bool:
     return head is not None and head.state is not State.QUEUED
 
 
-def is_back_in_queue(head: Pod | None, seen: Observation) -> bool:
-    return bool(head and not is_admitted(head) and seen.now >= head.created + _ADMISSION_TIME)
+def is_back_in_queue(head: Pod | None, workers: list[Pod], seen: Observation) -> bool:
+    """`workers` are the gang's."""
+    waits = head and head.has_been(State.QUEUED, _ADMISSION_TIME, seen.now)
+    return bool(waits) and not any(pod.machine for pod in workers)
 
 
 def placeholder(pods: list[Pod], gang: Gang) -> Pod | None:

@@ -23,7 +23,7 @@ _POD = "v1", "Pod"
 
 
 class RefusedError(Exception):
-    """The API server understood a request to create an object, and said no."""
+    """The API server would not create an object."""
 
     def __init__(self, message: str, malformed: bool) -> None:
         super().__init__(message)
@@ -114,11 +114,9 @@ class Kube:
             message = f"the cluster has no {body['kind']} of {body['apiVersion']}"
             raise RefusedError(message, malformed=False) from None
         except DynamicApiError as error:
-            if error.status not in (400, 403, 409, 422):
-                raise
-            answer = json.loads(str(error.body))
-            if answer.get("reason") != "AlreadyExists":
-                raise RefusedError(answer["message"], error.status in (400, 422)) from None
+            # Also an error of the server's, such as an admission webhook that is down.
+            if error.status != 409 or json.loads(str(error.body))["reason"] != "AlreadyExists":
+                raise RefusedError(str(error.summary()), error.status in (400, 422)) from None
 
     async def delete_pod(self, namespace: str, name: str, grace: int | None) -> None:
         try:

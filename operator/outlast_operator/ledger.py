@@ -27,21 +27,25 @@ def with_revision(
     # Without defaults, so that a field added by a newer operator restarts nothing.
     spec = job.spec.model_dump(exclude={"nodes", *OPERATOR_FIELDS}, exclude_defaults=True)
     nodes = job.spec.nodes.model_dump(exclude={"count", "min", "spares"}, exclude_defaults=True)
-    revision = digest([spec, nodes, seen.identity.token, *sorted(queue.items())])
+    of_spec = digest([spec, nodes, seen.identity.token])
+    revision = f"{of_spec}-{digest(queue)}" if queue else of_spec
     if revision == ledger.revision:
         return ledger
-    fresh = {"revision": revision, "defaults": settings.pods, "retry_time": None}
+    defaults = ledger.defaults if ledger.revision.startswith(of_spec) else settings.pods
+    fresh = {"revision": revision, "defaults": defaults, "retry_time": None}
     placement = {"queue": queue, "gang": None, "nodes_needed": 0}
     return ledger.model_copy(update=fresh | placement | FORGIVEN)
 
 
 def with_needs(ledger: Ledger, stored: JobStatus, seen: Observation, minimum: int) -> Ledger:
     """What only a head can find out, and must not be forgotten between two heads."""
-    needed = (seen.report.nodes_needed if seen.report else None) or 0
+    needed = ledger.nodes_needed
+    if seen.report and (reported := seen.report.nodes_needed):
+        needed = reported if reported > minimum else 0
     return ledger.model_copy(
         update={
             "prepared": bool(ledger.prepared or stored.start_time or seen.in_charge),
-            "nodes_needed": needed if needed > minimum else ledger.nodes_needed,
+            "nodes_needed": needed,
         }
     )
 

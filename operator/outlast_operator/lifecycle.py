@@ -7,7 +7,7 @@ from outlast_api.report import ENDED, Phase
 from outlast_api.status import JobStatus, Ledger
 from outlast_operator.identity import Json
 from outlast_operator.ledger import FORGIVEN
-from outlast_operator.observation import ALIVE, Cause, Observation
+from outlast_operator.observation import ACTIVE, ALIVE, Cause, Observation
 
 # After this the pods are deleted, and have their grace period left in which to save.
 SAVE_PATIENCE = timedelta(minutes=5)
@@ -35,6 +35,23 @@ def wanted_stop(spec: JobSpec, ledger: Ledger, now: datetime) -> tuple[Phase, Ca
         message = f"it has had workers for its activeDeadlineSeconds ({deadline})"
         return "Failed", Cause("DeadlineExceeded", message)
     return ("Suspended", Cause("Suspended", "spec.suspend is true")) if spec.suspend else None
+
+
+def with_stop(status: JobStatus, seen: Observation, wanted: bool) -> Ledger:
+    asked = (status.ledger.stop_asked or seen.now) if wanted else None
+    waits = asked is not None and seen.now < asked + SAVE_PATIENCE and _needs_a_head(status, seen)
+    return status.ledger.model_copy(update={"stop_asked": asked, "stop_waits": waits})
+
+
+def _needs_a_head(status: JobStatus, seen: Observation) -> bool:
+    """Whether workers may hold steps that no head is there to store."""
+    report, revision = seen.report, status.ledger.revision
+    if report and (report.phase in ENDED or (seen.in_charge and report.connected)):
+        return False
+    current = (pod for pod in seen.pods if (pod.role, pod.revision) == ("worker", revision))
+    running = any(pod.state in ACTIVE and pod.address for pod in current)
+    # A head that is starting reports the checkpoint's step, so a job's own step says nothing here.
+    return running and status.start_time is not None
 
 
 def is_saving(seen: Observation, asked: datetime) -> bool:

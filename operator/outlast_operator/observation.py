@@ -84,7 +84,8 @@ class Pod:
     """The machines that were quarantined when it was made."""
     address: str | None
     """Set while its container runs."""
-    deleted: bool
+    deleted: datetime | None
+    """The end of its grace period."""
     forced: bool
     """Deleted with no grace, so that only someone's finalizer still holds it."""
     out_of_touch: bool
@@ -101,6 +102,9 @@ class Pod:
     def grace_seconds(self) -> int | None:
         """What to delete it with. None is its own grace period."""
         return _GRACE_SECONDS.get(self.state)
+
+    def has_been(self, state: State, duration: timedelta, now: datetime) -> bool:
+        return self.state is state and now >= self.changed + duration
 
     def judged(self, state: State, cause: Cause) -> Self:
         message = f"pod {self.name} {cause.message}"
@@ -120,6 +124,7 @@ class Pod:
         running = "running" in _main_state(status) and state not in DEAD
         times = [meta["creationTimestamp"]]
         times += filter(None, (c.get("lastTransitionTime") for c in status.get("conditions", [])))
+        deadline = meta.get("deletionTimestamp")
         return cls(
             name=meta["name"],
             role=meta["labels"].get(ROLE_LABEL, ""),
@@ -131,7 +136,7 @@ class Pod:
             place=node.place,
             avoids=frozenset(meta.get("annotations", {}).get(AVOIDS_ANNOTATION, "").split()),
             address=status.get("podIP") if running else None,
-            deleted="deletionTimestamp" in meta,
+            deleted=datetime.fromisoformat(deadline) if deadline else None,
             forced=meta.get("deletionGracePeriodSeconds") == 0,
             out_of_touch=node.lost,
             state=state,
@@ -168,7 +173,8 @@ def _state(pod: Json, now: datetime) -> tuple[State, Cause]:
             return State.STUCK, Cause("CannotStart", f"cannot start: {waiting.get('message')}")
     if {"name": f"{KUEUE}/admission"} in pod["spec"].get("schedulingGates", []):
         queue = pod["metadata"]["labels"].get(f"{KUEUE}/queue-name")
-        return State.QUEUED, Cause("Queued", f"waits in Kueue's queue {queue}")
+        message = f"waits in Kueue's queue {queue}; `kubectl describe workloads` says why"
+        return State.QUEUED, Cause("Queued", message)
     if (scheduled := conditions.get("PodScheduled", {})).get("reason") == "Unschedulable":
         message = f"fits on no node: {scheduled.get('message')}"
         return State.UNSCHEDULABLE, Cause("Unschedulable", message)
@@ -204,6 +210,12 @@ def _ending(status: Json, disruption: Json) -> tuple[State, Cause]:
     log = ending.get("message", "").strip()[-MAX_LOG_TAIL:]
     message = f"exited with code {ending['exitCode']}" + (f": {log}" if log else "")
     return State.CRASHED, Cause("PodFailed", message)
+
+
+def all_stuck(pods: list[Pod], duration: timedelta, now: datetime) -> bool:
+    """Whether some have Nodes, and none of those can start."""
+    placed = [pod for pod in pods if pod.machine and pod.state in ACTIVE]
+    return bool(placed) and all(pod.has_been(State.STUCK, duration, now) for pod in placed)
 
 
 @dataclass(frozen=True)

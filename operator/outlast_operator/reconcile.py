@@ -22,7 +22,16 @@ from outlast_operator import (
 )
 from outlast_operator.admission import check_pods, read_job
 from outlast_operator.identity import Json, selector
-from outlast_operator.observation import ACTIVE, ALIVE, Cause, Claim, Observation, Pod, State
+from outlast_operator.observation import (
+    ACTIVE,
+    ALIVE,
+    Cause,
+    Claim,
+    Observation,
+    Pod,
+    State,
+    all_stuck,
+)
 from outlast_operator.pod_templates import PodFactory
 from outlast_operator.settings import OperatorSettings
 
@@ -60,7 +69,7 @@ def cluster_view(resource: Json, pods: list[Pod]) -> ClusterView:
         lost=ledger.with_losses(status.ledger, pods).lost,
         quarantined=status.quarantined,
         places={pod.machine: list(pod.place) for pod in pods if pod.machine and pod.place},
-        suspend=status.ledger.stop_asked is not None,
+        suspend=status.ledger.stop_asked is not None and not status.ledger.stop_waits,
     )
 
 
@@ -120,16 +129,16 @@ def _steer(seen: Observation, stored: JobStatus, settings: OperatorSettings) -> 
     book, notices = ledger.take_notices(ledger.with_losses(book, current), seen.report)
     quarantined = quarantine.in_force(stored, book, seen)
     stop = lifecycle.wanted_stop(job.spec, book, seen.now)
-    book = book.model_copy(update={"stop_asked": (book.stop_asked or seen.now) if stop else None})
+    book = lifecycle.with_stop(status.model_copy(update={"ledger": book}), seen, stop is not None)
     status = status.model_copy(update={"ledger": book, "quarantined": quarantined})
 
     patience = timedelta(seconds=parse_seconds(settings.start_timeout))
     if ending := _ending(seen, status, job, failed, patience):
         decision = _end(seen, status, *ending)
-    elif stop:
+    elif stop and not book.stop_waits:
         decision = _stop(seen, status, *stop)
     else:
-        staff = staffing.choose(seen, status, job.spec, patience)
+        staff = staffing.choose(seen, status, job.spec)
         decision = _carry_on(seen, status, job, staff, settings)
     news = events.of_notices(seen, book.notice_session, notices)
     return replace(decision, events=news + events.of_pods(seen, stored, current))
@@ -159,9 +168,11 @@ def _ending(
         return None  # its pods have worked before, so what is wrong now can be mended
     if seen.refusal and seen.refusal.malformed:
         return "Failed", Cause("InvalidInput", f"spec.pods: {seen.refusal.message}")
-    heads = (p for p in seen.pods if (p.role, p.revision) == ("head", status.ledger.revision))
-    stuck = (pod for pod in heads if staffing.is_hopeless(pod, seen, patience))
-    return next((("Failed", pod.cause) for pod in stuck), None)
+    for role in "head", "worker":
+        pods = [p for p in seen.pods if (p.role, p.revision) == (role, status.ledger.revision)]
+        if all_stuck(pods, patience, seen.now):
+            return "Failed", next(pod.cause for pod in pods if pod.state is State.STUCK)
+    return None
 
 
 def _end(seen: Observation, status: JobStatus, phase: Phase, cause: Cause) -> Decision:

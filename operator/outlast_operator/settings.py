@@ -19,4 +19,4 @@ class OperatorSettings(Section):
     topology_labels: list[Text] = []
     """The labels that say where a Node is, from the widest domain to the narrowest."""
     start_timeout: Duration
-    """How long a new job's head may be unable to start before the job fails."""
+    """How long a new job's head, or all its workers, may be unable to start before it fails."""

@@ -7,7 +7,7 @@ from datetime import timedelta
 
 from outlast_api.job import NodesSpec
 from outlast_api.status import JobStatus, Shortage
-from outlast_operator.observation import Cause, Observation, Pod
+from outlast_operator.observation import Cause, Observation, Pod, all_stuck
 
 # How long to hold nodes after a pod last got one or started, and at the very most.
 SETTLING_TIME = timedelta(minutes=3)
@@ -29,13 +29,15 @@ def follow(
         )
         due = seen.now >= shortage.retry_time
         return Shortage(rounds=shortage.rounds) if news or due else shortage
-    if not (report and (report.nodes_unneeded or shortage)):
+    # The supervisor knows nothing of workers that cannot start.
+    stuck = all_stuck(workers, SETTLING_TIME, seen.now)
+    if not (report and (report.nodes_unneeded or shortage or stuck)):
         return shortage
     shortage = shortage or Shortage()
     placed = [pod for pod in workers if pod.machine]
     # After the first round nothing has been trained, so the state is still stored.
     unneeded = report.nodes_unneeded or (shortage.rounds and report.reason == "WaitingForNodes")
-    if not (placed and unneeded):
+    if not (placed and (unneeded or stuck)):
         return Shortage(rounds=shortage.rounds)
     just_enough = shortage.placed < nodes.min <= len(placed)
     since = seen.now if just_enough else shortage.holding_since or seen.now

@@ -12,6 +12,8 @@ from outlast_operator.observation import ACTIVE, Cause, Claim, Observation, Pod,
 
 # Two long steps and a start, after which a pod is asked to leave even if it still trains.
 SHRINK_PATIENCE = timedelta(minutes=3)
+# By then idle workers have cost more than the steps since the last checkpoint.
+HEADLESS_PATIENCE = timedelta(minutes=10)
 
 
 class Vacancy(NamedTuple):
@@ -47,14 +49,15 @@ def fewest_nodes(nodes: NodesSpec, ledger: Ledger) -> int:
 
 def with_gang(status: JobStatus, seen: Observation, job: Job) -> Ledger:
     book, nodes = status.ledger, job.spec.nodes
-    if not (gangs.scheduler(job, book) and may_have_workers(job.spec, status)):
-        return book
-    gang = gangs.follow(book, seen, nodes.count, fewest_nodes(nodes, book))
+    wanted = gangs.scheduler(job, book) and may_have_workers(job.spec, status)
+    # Kueue would keep the quota of freed workers for as long as the head is in their gang.
+    if not wanted or shortage.why_freed(book.shortage, nodes):
+        return book.model_copy(update={"gang": None})
+    gang = gangs.follow(status, seen, nodes.count, fewest_nodes(nodes, book))
     return book.model_copy(update={"gang": gang})
 
 
-def choose(seen: Observation, status: JobStatus, spec: JobSpec, patience: timedelta) -> Staff:
-    """`patience` is for a head that cannot start."""
+def choose(seen: Observation, status: JobStatus, spec: JobSpec) -> Staff:
     nodes, workers = spec.nodes, _best_first(seen, status.ledger, "worker")
     head = next(iter(_best_first(seen, status.ledger, "head")), None)
     turn = turns.follow(status, seen, nodes, fewest_nodes(nodes, status.ledger), workers)
@@ -62,9 +65,7 @@ def choose(seen: Observation, status: JobStatus, spec: JobSpec, patience: timede
         update={"shortage": shortage.follow(status, seen, nodes, workers)}
     )
     freed = turns.GAVE_WAY if book.gives_way_until else shortage.why_freed(book.shortage, nodes)
-    # A worker that runs may hold steps that are not stored yet.
-    useless = head and is_hopeless(head, seen, patience) and not any(w.address for w in workers)
-    staffed = may_have_workers(spec, status) and not (freed or useless)
+    staffed = may_have_workers(spec, status) and not (freed or _lacks_a_head(seen, status, head))
     wanted = nodes.count + nodes.spares if staffed else 0
 
     fixed, vacancies, placeholder = [], [], None
@@ -78,7 +79,7 @@ def choose(seen: Observation, status: JobStatus, spec: JobSpec, patience: timede
             taken = len(gangs.members(seen.pods, gang, role))
             vacancies += [Vacancy(role, True)] * (number - taken)
         placeholder = gangs.placeholder(seen.pods, gang) if wanted else None
-        wanted = 0 if gangs.is_back_in_queue(head, seen) else wanted - size
+        wanted = 0 if gangs.is_back_in_queue(head, fixed, seen) else wanted - size
         if gangs.is_admitted(head):
             vacancies += [Vacancy("worker", False)] * (wanted - len(workers))
     else:
@@ -94,8 +95,12 @@ def choose(seen: Observation, status: JobStatus, spec: JobSpec, patience: timede
     return Staff(book, head, kept, vacancies, freed, turn.claim, placeholder)
 
 
-def is_hopeless(pod: Pod, seen: Observation, patience: timedelta) -> bool:
-    return pod.state is State.STUCK and seen.now >= pod.changed + patience
+def _lacks_a_head(seen: Observation, status: JobStatus, head: Pod | None) -> bool:
+    """While saves are behind, the workers may hold many steps that are not stored."""
+    if head is None or (status.holds("SavesBehind") and status.worker_pods):
+        return False
+    states = State.STUCK, State.UNSCHEDULABLE
+    return any(head.has_been(state, HEADLESS_PATIENCE, seen.now) for state in states)
 
 
 def _may_train(seen: Observation, pod: Pod) -> bool:

@@ -41,7 +41,7 @@ def follow(
         return Turn(book if waits else book.model_copy(update={"gives_way_until": None}))
     placed = [pod for pod in workers if pod.machine]
     waited = _time_hindered(seen, workers, placed)
-    if waited < SETTLING_TIME or not 0 < len(placed) < needed:
+    if waited < SETTLING_TIME or not (0 < len(placed) < needed and _can_save(status, seen, placed)):
         return Turn(book)
     size, created = nodes.gpus_per_node or 1, seen.resource["metadata"]["creationTimestamp"]
     claim = Claim(
@@ -55,6 +55,14 @@ def follow(
         return Turn(book, claim)
     given = {"turns_given": book.turns_given + 1, "gives_way_until": seen.now + LONGEST_WAIT}
     return Turn(book.model_copy(update=given))
+
+
+def _can_save(status: JobStatus, seen: Observation, placed: list[Pod]) -> bool:
+    """Workers that leave store what they hold, but only through a head that hears them."""
+    if not status.start_time:
+        return True
+    report, running = seen.in_charge, {pod.name for pod in placed if pod.address}
+    return bool(report and not report.saves_behind and running <= set(report.connected))
 
 
 def _time_hindered(seen: Observation, workers: list[Pod], placed: list[Pod]) -> timedelta:

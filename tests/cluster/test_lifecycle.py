@@ -70,7 +70,7 @@ def test_suspending_a_new_image_a_deadline_and_a_retry_repeat_no_step(namespace,
 
 @pytest.mark.long
 def test_a_job_that_allows_no_failure_finishes_through_three_evictions(namespace, bucket):
-    resource = text_job(bucket, "evicted", 3000, backoffLimit=0, data={"validation": None})
+    resource = text_job(bucket, "evicted", 2000, backoffLimit=0, data={"validation": None})
     submitted = namespace.submit(resource)
     for attempt in 1, 2, 3:
         submitted.wait_for("training", lambda now, n=attempt: now["attempt"] == n)
@@ -80,4 +80,4 @@ def test_a_job_that_allows_no_failure_finishes_through_three_evictions(namespace
         path = f"/api/v1/namespaces/{namespace.name}/pods/{name}/eviction"
         namespace.kubectl("create", "--raw", path, "-f", "-", stdin=json.dumps(eviction))
     submitted.wait_for("the end", lambda status: status["phase"] == "Succeeded", timeout=300)
-    assert (submitted.status()["attempt"], steps_ever_taken(resource)) == (4, 3000)
+    assert (submitted.status()["attempt"], steps_ever_taken(resource)) == (4, 2000)

@@ -85,3 +85,21 @@ def test_the_chart_has_the_projects_version_and_valid_defaults():
     yaml = YAML(typ="safe")
     assert yaml.load(CHART / "Chart.yaml")["appVersion"] == project["version"]
     assert PodsSpec.model_validate(yaml.load(CHART / "values.yaml")["pods"]).worker.spec
+
+
+# The fields with a default that 0.1.0 knew. This list must never grow.
+OLD_DEFAULTS = """
+    annotations beta1 beta2 checkpoint count decayPoints epsilon finalFactor gpusPerNode
+    gradientClip head initStd keep labels maskBetweenDocuments maxInterval metadata min
+    nodes normEpsilon optimizer parallelism pods precision ropeBase schedule seed
+    sequenceLength spec textField type validation weightDecay worker
+"""
+
+
+def test_no_default_adds_a_field_that_the_operator_being_upgraded_would_refuse():
+    (version,) = crd.definition("PretrainJob")["spec"]["versions"]
+    nodes = fields(version["schema"]["openAPIV3Schema"])
+    defaults = {path.rpartition(".")[2]: node.get("default") for path, node in nodes}
+    named = {name for name, default in defaults.items() if default is not None}
+    named |= {key for default in defaults.values() if isinstance(default, dict) for key in default}
+    assert named <= set(OLD_DEFAULTS.split())

@@ -124,3 +124,55 @@ def test_a_job_may_name_volcanos_queue_or_do_without_the_charts_gang():
     world = World(pods={"gang": "none"})
     world.settings = settings(gang="volcano")
     assert "PodGroup" not in world.settle().others
+
+
+def test_a_gang_that_waits_follows_min_and_one_that_is_admitted_stays():
+    world = queued(count=4, min=4).settle()
+    world.scale(4, min=2)
+    assert world.settle().status.ledger.gang.size == 2
+    before = groups(world.train())
+    world.scale(4, min=3)
+    world.say("Recovering", "WaitingForNodes", nodes_needed=3)
+    world.settle().report = None
+    assert (groups(world.settle()), world.deleted()) == (before, [])
+
+
+def test_a_need_that_was_only_the_old_min_is_forgotten():
+    world = queued(count=4, min=2).train()
+    for needed in 4, 2:
+        world.say("Recovering", "WaitingForNodes", nodes_needed=needed)
+        world.settle()
+    assert world.status.ledger.nodes_needed == 0
+
+
+def test_a_head_that_is_slow_to_join_an_admitted_gang_costs_no_worker():
+    world = queued(count=3, min=1).train()
+    del world.pods[world.named("head")[0]]
+    world.settle().wait(120)
+    assert (world.settle().deleted(), len(world.named("worker"))) == ([], 3)
+
+
+def test_a_job_that_frees_its_workers_gives_up_the_gangs_quota():
+    world = queued(count=2, min=2).train()
+    world.say("Recovering", "WaitingForNodes", nodes_unneeded=True)
+    world.settle().wait(900)
+    assert (groups(world.run()), world.status.reason) == ([None], "NodesFreed")
+
+
+def test_a_member_that_a_finalizer_holds_leads_to_a_new_gang():
+    world = queued(count=1, min=1).train()
+    (head,), gang = world.named("head"), groups(world)[0]
+    world.lose_node_of(head)
+    world.evict(head)
+    world.pods[head]["metadata"]["deletionGracePeriodSeconds"] = 0
+    world.settle().wait(30)
+    assert gang not in groups(world.settle())[-2:]
+    assert len(world.named("head")) == 2
+
+
+def test_a_change_of_queue_keeps_the_image():
+    world = World().train()
+    world.settings = settings(image="newer")
+    world.resource["metadata"]["labels"] = {f"{KUEUE}/queue-name": "team"}
+    images = {pod["spec"]["containers"][0]["image"] for pod in world.run().pods.values()}
+    assert (images, all(groups(world))) == ({"registry/outlast-train:1"}, True)

@@ -4,6 +4,7 @@ from datetime import timedelta
 
 import pytest
 
+from outlast_api.report import Trouble
 from outlast_operator.lifecycle import SAVE_PATIENCE
 from outlast_operator.parents import is_awaited
 from tests.operator.jobs import job
@@ -156,3 +157,38 @@ def test_a_new_image_that_cannot_be_pulled_does_not_hold_the_gpus_and_can_be_men
     assert (world.status.phase, world.status.reason) == ("Recovering", "ImageUnavailable")
     assert world.reasons() == ["ImageUnavailable"]
     assert world.edit(pods={"image": "right"}).train().status.nodes == 2
+
+
+def test_a_job_without_a_head_gets_one_to_save_with_before_it_is_suspended(world):
+    workers, world.report = world.named("worker"), None
+    del world.pods[world.named("head")[0]]
+    world.edit(suspend=True).run().say("Pending", "PreparingData", session="two", connected=[])
+    assert (world.settle().view().suspend, world.named("worker")) == (False, workers)
+    world.say("Recovering", "WaitingForNodes", session="two")
+    assert (world.settle().view().suspend, world.deleted()) == (True, [])
+    assert save_and_stop(world).status.phase == "Suspended"
+
+
+@pytest.mark.parametrize("trained", [False, True])
+def test_workers_that_cannot_start_fail_a_new_job_and_are_freed_by_an_old_one(trained):
+    world = World(nodes={"count": 2, "gpusPerNode": 8})
+    world.train() if trained else world.prepare()
+    for name in world.named("worker"):
+        world.set_container(name, {"waiting": {"reason": "ImagePullBackOff"}})
+    world.say("Recovering", "WaitingForNodes")
+    for _ in range(20):
+        world.settle().wait(60)
+    assert set(world.named("worker")) <= set(world.deleted())
+    assert world.status.reason == ("NodesFreed" if trained else "ImageUnavailable")
+
+
+@pytest.mark.parametrize("behind", [None, Trouble(reason="StoreUnavailable", message="down")])
+def test_a_head_with_no_node_keeps_its_workers_only_while_saves_are_behind(behind):
+    world = World(nodes={"count": 2, "gpusPerNode": 8}).train(saves_behind=behind)
+    del world.pods[world.named("head")[0]]
+    world.refuse_a_node(*world.settle().named("head"))
+    world.settle().wait(599)
+    assert world.settle().deleted() == []
+    world.wait(1)
+    assert world.settle().deleted() == ([] if behind else world.named("worker"))
+    assert world.status.reason == "Unschedulable"

@@ -144,7 +144,7 @@ def _live_through(world, story):
     assert all(pod.state is State.READY for pod in world.observed_pods())
     quarantined = {each.machine for each in world.status.quarantined}
     assert not quarantined & {pod.machine for pod in _live(world, "worker", ALIVE)}
-    if not ended and world.report:
+    if not ended and world.report and not world.unreachable & {*world.named("head")}:
         noted = [event["message"] for event in world.events if event["reason"] == "Noted"]
         assert noted == [notice.message for notice in world.report.notices]
     world.wait(3600)

@@ -91,3 +91,17 @@ def test_jobs_that_split_a_quota_take_turns_too():
         world.refusal = Refusal("exceeded quota", False, world.now)
     second.rivals = [first.settle().claim]
     assert second.settle().deleted() == second.named("worker")
+
+
+def test_a_job_that_has_trained_gives_way_only_through_a_head_that_hears_its_workers():
+    world, (rival,) = needing("trained", 4).train(), split((4, 3))
+    rival.refuse_a_node(rival.named("worker")[-1])
+    rival.wait(10)
+    world.rivals = [rival.settle().claim._replace(precedence=(-9, False, "", ""))]
+    del world.pods[world.named("worker")[0]]
+    world.refuse_a_node(world.settle().named("worker")[-1])
+    world.report = None
+    world.wait(60)
+    assert world.settle().deleted() == []
+    world.say("Recovering", "WaitingForNodes")
+    assert len(world.settle().deleted()) == 3

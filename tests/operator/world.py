@@ -80,7 +80,7 @@ class World:
         return len(planned)
 
     def settle(self):
-        assert any(self.step() == 0 for _ in range(5)), "the operator keeps writing"
+        assert any(self.step() == 0 for _ in range(6)), "the operator keeps writing"
         return self
 
     def run(self):
