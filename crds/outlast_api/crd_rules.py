@@ -1,7 +1,8 @@
 """The models' validators again in CEL, so that `kubectl apply` refuses a wrong job itself.
 
-A rule's `self` already has the CRD's defaults. What has no rule here or in crd_field_rules.py fails the
-job when the operator first reads it. Wrap a rule that stored jobs may break in `once_written`.
+A rule's `self` already has the CRD's defaults. What has no rule here or in crd_field_rules.py
+fails the job when the operator first reads it. Wrap a rule that stored jobs may break in
+`once_written`.
 """
 
 import json
