@@ -1,12 +1,13 @@
 """The job resources: the one source of the CRDs, the defaults and the field reference."""
 
+from collections.abc import Iterator
 from typing import Annotated, Any, ClassVar, Literal, Self, cast
 
 from pydantic import ConfigDict, Field, StrictBool, model_validator
 
 from outlast_api.architecture import Architecture
 from outlast_api.data_spec import DataSpec
-from outlast_api.model_spec import JobReference, Kind, ModelSpec
+from outlast_api.model_spec import BYTE_TOKENIZER, JobReference, Kind, ModelSpec
 from outlast_api.pod_spec import PodsSpec
 from outlast_api.quantities import Duration
 from outlast_api.schema import (
@@ -151,6 +152,19 @@ class JobSpec(Section):
     stays."""
     retry: Natural = 0
     """On Kubernetes, raise this to run a failed job again, from its newest checkpoint."""
+
+    def locations(self) -> Iterator[tuple[str, str]]:
+        """Each path or URI, after its field."""
+        yield "spec.output", self.output
+        if self.token_cache not in (None, NO_TOKEN_CACHE):
+            yield "spec.tokenCache", str(self.token_cache)
+        if self.model.weights:
+            yield "spec.model.weights", self.model.weights
+        if self.model.tokenizer not in (None, BYTE_TOKENIZER):
+            yield "spec.model.tokenizer", str(self.model.tokenizer)
+        for key, sources in ("sources", self.data.sources), ("validation", self.data.validation):
+            for index, source in enumerate(sources):
+                yield f"spec.data.{key}[{index}].uri", source.uri
 
     def sizes_split_by_tp(self, model: Architecture | None = None) -> dict[str, int]:
         """The sizes that the tensor parallel degree must divide, by field name."""

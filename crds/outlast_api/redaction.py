@@ -19,12 +19,14 @@ _SECRET_NAME = re.compile(
 )
 _NAMES_A_PLACE = re.compile(r"_(FILE|PATH|DIR|URI|URL)$", re.I)
 _PROSE = ("message", "why", "text")
+# fsspec names a commit as in github://org:repo@main.
+_NO_REPOSITORY = "(?<!github)(?<!git)"
 # Each keeps its first group.
 _SHAPES = [
     # Up to the last @, since people leave the one in a password unescaped.
-    re.compile(r"(://[^\s/:@]*:)[^\s/]+(?=@)"),
+    re.compile(rf"{_NO_REPOSITORY}(://[^\s/:@]*:)[^\s/]+(?=@)"),
     # A key in base64, such as AWS's, may hold slashes. Digits before the first are a port.
-    re.compile(r"(://[^\s/:@]*:)(?!\d+/)[\w+/=]+(?=@)"),
+    re.compile(rf"{_NO_REPOSITORY}(://[^\s/:@]*:)(?!\d+/)[\w+/=]+(?=@)"),
     # Other schemes put a user or a container there.
     re.compile(r"(https?://)[^\s/:@]+(?=@)"),
     re.compile(

@@ -1,12 +1,10 @@
 """Checks a job before any pod is made, for what the CRD's schema cannot."""
 
 import posixpath
-from collections.abc import Iterator
 from pathlib import PurePosixPath
 
 from outlast_api.errors import InputError
-from outlast_api.job import NO_TOKEN_CACHE, Job, JobSpec
-from outlast_api.model_spec import BYTE_TOKENIZER
+from outlast_api.job import Job
 from outlast_api.validation import parse_job
 from outlast_operator.identity import Json
 from outlast_operator.pod_templates import PodFactory, main_container
@@ -21,7 +19,7 @@ def read_job(resource: Json) -> Job:
     """Raises InputError. The result has none of the metadata that Kubernetes adds."""
     essence = {key: resource[key] for key in ("apiVersion", "kind", "spec")}
     job = parse_job(essence | {"metadata": {"name": resource["metadata"]["name"]}})
-    for field, uri in _uris(job.spec):
+    for field, uri in job.spec.locations():
         path = _local_path(uri)
         if path is not None and not path.startswith("/"):
             example = f"hf://{uri}" if field == "spec.model.weights" else "s3://bucket/folder"
@@ -53,19 +51,6 @@ def check_pods(factory: PodFactory) -> None:
                 f"spec.output: {output} would vanish with the pods; give a URI such as "
                 f"s3://bucket/folder, or mount a writable shared volume there in spec.pods.{role}"
             )
-
-
-def _uris(spec: JobSpec) -> Iterator[tuple[str, str]]:
-    yield "spec.output", spec.output
-    if spec.token_cache not in (None, NO_TOKEN_CACHE):
-        yield "spec.tokenCache", str(spec.token_cache)
-    if spec.model.weights:
-        yield "spec.model.weights", spec.model.weights
-    if spec.model.tokenizer not in (None, BYTE_TOKENIZER):
-        yield "spec.model.tokenizer", str(spec.model.tokenizer)
-    for key, sources in ("sources", spec.data.sources), ("validation", spec.data.validation):
-        for index, source in enumerate(sources):
-            yield f"spec.data.{key}[{index}].uri", source.uri
 
 
 def _local_path(uri: str) -> str | None:

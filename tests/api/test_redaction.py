@@ -23,6 +23,7 @@ redact = Redactor(
         ("key abc/def+ghi, abc/def+ghi-and-more", "key ***, ***"),
         ("in a URL abc%2Fdef%2Bghi", "in a URL ***"),
         ('{"in JSON": "say\\"when"} second-line', '{"in JSON": "***"} ***'),
+        ("github://org:repo@main/a", "github://org:repo@main/a"),
         ("sftp://ann:p@ss@host/a@b: refused", "sftp://ann:***@host/a@b: refused"),
         ("s3://AKID:wJalr/K7MD+bPx@bucket/a", "s3://AKID:***@bucket/a"),
         ("https://ghp_abc@host/repo", "https://***@host/repo"),

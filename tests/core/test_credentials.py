@@ -161,3 +161,15 @@ def test_that_store_does_refuse_what_botocore_sends_by_default(s3, old_store, aw
     files, bucket = storage.locate(s3)
     with pytest.raises(OSError, match="MissingContentMD5"):
         files.call_s3("delete_objects", Bucket=bucket, Delete={"Objects": [{"Key": "file"}]})
+
+
+@pytest.mark.parametrize(
+    "uri", ["sftp://ann:hunter2@127.0.0.1/a", "https://127.0.0.1/a?sig=hunter2"]
+)
+def test_a_secret_in_a_uri_is_refused_before_the_output_records_it(tmp_path, uri):
+    with pytest.raises(
+        InputError, match=r"spec.data.sources\[0\].uri: .* holds a secret"
+    ) as caught:
+        prepare_output(spec(str(tmp_path / "out"), uri), print)
+    assert "hunter2" not in str(caught.value)
+    assert not any(path.is_file() for path in tmp_path.rglob("*"))

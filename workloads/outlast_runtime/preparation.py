@@ -6,6 +6,7 @@ from outlast_api.errors import InputError
 from outlast_api.job import JobSpec
 from outlast_api.model_spec import PUBLISHED_PRESETS
 from outlast_api.pod_spec import PodsSpec
+from outlast_api.redaction import Redactor
 from outlast_core import storage
 from outlast_core.data.changes import check_unchanged
 from outlast_core.output.checks import check_same_job, check_writable, is_complete
@@ -51,6 +52,13 @@ def prepare_output(
 def _creation(
     spec: JobSpec, progress: Callable[[str], None], parent_output: str | None
 ) -> Creation:
+    for field, uri in spec.locations():
+        # Only for a new output, since one that holds such a URI must still resume.
+        if "://" in uri and (masked := Redactor({})(uri)) != uri:
+            raise InputError(
+                f"{field}: {masked} holds a secret, which would be stored in the output; "
+                "give it in a variable instead, such as FSSPEC_SFTP_PASSWORD"
+            )
     if spec.objective != "pretrain" and spec.model.preset in PUBLISHED_PRESETS:
         raise InputError(
             "spec.model.preset: a preset has random weights; to fine-tune the published model, "
