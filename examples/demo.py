@@ -3,6 +3,7 @@
 import contextlib
 import glob
 import json
+import os
 import shutil
 import statistics
 import subprocess
@@ -54,6 +55,13 @@ def summarise(output: Path) -> None:
     print(f"\nThe model goes on from {PROMPT.strip()!r}:\n\n{PROMPT}{text}")
 
 
+def report(output: Path) -> int:
+    print(flush=True)
+    # Relative, since the page names its output and may be passed on.
+    named = os.path.relpath(output)
+    return subprocess.call([sys.executable, "-m", "outlast", "report", named, f"--to={named}.html"])
+
+
 def main() -> int:
     output = JOB.resolve().parents[1] / "runs" / "demo"
     shutil.rmtree(output, ignore_errors=True)
@@ -65,9 +73,10 @@ def main() -> int:
         if run.poll() is None:
             kill_a_node(run)
         run.wait()
-    if run.wait() == 0:
-        summarise(output)
-    return run.returncode
+    if run.wait() != 0:
+        return run.returncode
+    summarise(output)
+    return report(output)
 
 
 if __name__ == "__main__":

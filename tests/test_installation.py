@@ -28,6 +28,12 @@ def test_installed_from_a_wheel_and_from_git_it_trains(tmp_path):
     refused = subprocess.run([outlast, "run", job], capture_output=True, text=True)
     assert refused.returncode == 2
     assert "`train` extra" in refused.stderr
+    old, page = ROOT / "tests/core/output/v0.1.0", tmp_path / "report.html"
+    refused = subprocess.run([outlast, "report", old], capture_output=True, text=True)
+    assert "`report` extra" in refused.stderr
+    subprocess.run([pip, "install", "-q", f"{wheel}[report]"], check=True)
+    subprocess.run([outlast, "report", old, "--to", page], check=True)
+    assert "Gradient norm" in page.read_text()
 
     subprocess.run([ROOT / "scripts/install-torch.sh", tmp_path / "venv"], check=True)
     sources = {
@@ -48,3 +54,7 @@ def test_the_demo_loses_a_node_and_learns():
     assert (rows[0][0], rows[-1][0]) == ("3", "2")
     assert float(rows[-1][1]) < float(rows[0][1]) - 1
     assert len(said.partition("The model goes on from")[2]) > 100
+    assert said.splitlines().count("Wrote runs/demo.html") == 1
+    page = (ROOT / "runs" / "demo.html").read_text()
+    assert "demo: Finished" in page
+    assert "lost node-3" in page

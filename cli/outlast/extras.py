@@ -5,11 +5,20 @@ from importlib.util import find_spec
 from outlast_api.errors import InputError
 
 _TRAIN_EXTRA = ("torch", "ray", "pyarrow", "tokenizers", "prometheus_client", "psutil", "jinja2")
+_REPORT_EXTRA = ("jinja2", "matplotlib")
 
 
 def require_train_extra() -> None:
-    if missing := [name for name in _TRAIN_EXTRA if not find_spec(name)]:
+    _require("train", _TRAIN_EXTRA)
+
+
+def require_report_extra() -> None:
+    _require("report", _REPORT_EXTRA)
+
+
+def _require(extra: str, modules: tuple[str, ...]) -> None:
+    if missing := [name for name in modules if not find_spec(name)]:
         raise InputError(
-            f"this command needs {', '.join(missing)}. Install Outlast again with its `train` "
-            "extra: in a clone, pip install '.[train]'"
+            f"this command needs {', '.join(missing)}. Install Outlast again with its `{extra}` "
+            f"extra: in a clone, pip install '.[{extra}]'"
         )

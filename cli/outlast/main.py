@@ -12,6 +12,7 @@ from outlast.logs import logs
 from outlast.plan import plan
 from outlast.prepare import prepare
 from outlast.preview import preview
+from outlast.report import report
 from outlast.run import run
 from outlast.status import status
 from outlast.validate import validate
@@ -26,7 +27,11 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in run, validate, plan, status, wait, logs, history, prepare, preview, export, generate:
+for command in (
+    *(run, validate, plan),
+    *(status, wait, logs, history, report),
+    *(prepare, preview, export, generate),
+):
     app.command()(command)
 
 

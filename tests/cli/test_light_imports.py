@@ -7,7 +7,8 @@ import pytest
 @pytest.mark.parametrize(
     ("module", "heavy"),
     [
-        ("outlast.main", {"torch", "ray", "s3fs", "pyarrow", "kubernetes"}),
+        ("outlast.main", {"torch", "ray", "s3fs", "pyarrow", "kubernetes", "matplotlib"}),
+        ("outlast_observability.report.page", {"torch", "ray", "pyarrow", "prometheus_client"}),
         ("outlast.client", {"torch", "ray", "s3fs", "pyarrow", "kopf"}),
         ("outlast_runtime.local_cluster", {"torch", "ray"}),
         ("outlast_runtime.supervisor", {"torch", "ray"}),

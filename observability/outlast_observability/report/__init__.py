@@ -1,0 +1,1 @@
+"""The page that `outlast report` writes, derived from what an output holds."""

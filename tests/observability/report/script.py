@@ -1,0 +1,114 @@
+"""Writes the output that a job would leave, at chosen times and with no training."""
+
+import logging
+from datetime import UTC, datetime
+
+from outlast_api.validation import parse_job
+from outlast_core import storage
+from outlast_core.attempt import StepResult
+from outlast_core.data.prepared import PreparedData
+from outlast_core.output.experience import Experience
+from outlast_core.output.history import HistoryWriter
+from outlast_core.output.log import CheckpointId, Claim, Commit, Creation, Entry, Finish, Rollback
+from outlast_core.output.logs import HEAD, Source
+from outlast_core.planning.layout import Layout
+from outlast_core.planning.resolve import resolve_training
+from outlast_core.planning.resolved import ResolvedJob
+from outlast_observability.report.page import summaries_of
+from tests.jobs import small_job
+
+START = 1_800_000_000.0
+STEP_TOKENS = 1000
+
+
+class Script:
+    """Time passes only in `train` and `wait`."""
+
+    def __init__(self, output, steps=1000, start=START, **sections):
+        self.output, self.now = str(output), start
+        self.epoch = self.attempt = self.step = self._entries = 0
+        self._writers, self._logs = [], {}
+        spec = parse_job(small_job(output, steps, **sections)).spec
+        model = spec.model.architecture(258)
+        data, training = PreparedData(sequence_length=32), resolve_training(spec, model, None)
+        self._append(
+            Creation(spec=spec, job=ResolvedJob(model=model, data=data, training=training))
+        )
+
+    def wait(self, seconds):
+        self.now += seconds
+        return self
+
+    def claim(self):
+        self.epoch += 1
+        self._writers.append(HistoryWriter(self.output, self.epoch))
+        self._lines = self._logs[Source(datetime.fromtimestamp(self.now, UTC), HEAD)] = []
+        return self._append(Claim(epoch=self.epoch))
+
+    def launch(self, nodes=3, after=None):
+        self.attempt, self.nodes = self.attempt + 1, nodes
+        self.step = self.step if after is None else after
+        return self.say(f"AttemptStarted: training from step {self.step} on {nodes} nodes")
+
+    def train(self, steps, seconds=1.0, loss=2.0, **values):
+        layout = Layout(dp=self.nodes, tp=1, stage_layers=(3,), micro_batch_size=1)
+        for _ in range(steps):
+            self.step, self.now = self.step + 1, self.now + seconds
+            result = StepResult(
+                **{"grad_norm": 1.0, "learning_rate": 1e-3} | values,
+                step=self.step,
+                loss=loss,
+                step_tokens=STEP_TOKENS,
+                total_tokens=STEP_TOKENS * self.step,
+                time=self.now,
+                sample_digest=0,
+            )
+            self._writers[-1].add(result, self.attempt, self.nodes, layout)
+        return self
+
+    def say(self, text, level=logging.INFO):
+        at = datetime.fromtimestamp(self.now, UTC)
+        stamps = f"{at:%Y-%m-%dT%H:%M:%S.%fZ} {at:%Y-%m-%d %H:%M:%S},000"
+        self._lines.append(f"{stamps} {logging.getLevelName(level)} {text}\n")
+        return self
+
+    def warn(self, text):
+        return self.say(text, logging.WARNING)
+
+    def lose(self, node="node-3"):
+        return self.warn(f"NodeLost: lost {node}: its connection closed").wait(0.001)
+
+    def commit(self, **experience):
+        checkpoint = CheckpointId(self.epoch, self.attempt, self.step)
+        return self._append(
+            Commit(checkpoint=checkpoint, retired=[], experience=Experience(**experience))
+        )
+
+    def roll_back(self, onset):
+        where = {"epoch": self.epoch, "attempt": self.attempt}
+        self._append(Rollback(**where, from_step=onset - 1, onset=onset, tries=1, skipped=[]))
+        return self.wait(0.001)
+
+    def finish(self):
+        return self._append(Finish())
+
+    def store(self, logs=True):
+        """Returns the output."""
+        for writer in self._writers:
+            writer.flush()
+        for source, lines in self._logs.items() if logs else ():
+            storage.write(source.uri(self.output, 0), "".join(lines).encode())
+        return self.output
+
+    def summary(self, logs=True):
+        return summaries_of([self.store(logs)], self.now)[0]
+
+    def _append(self, event):
+        entry = Entry(writer="script", time=self.now, event=event).model_dump_json()
+        storage.write(storage.join(self.output, "log", f"{self._entries:09d}.json"), entry.encode())
+        self._entries += 1
+        return self
+
+
+def started(output, **options):
+    return Script(output, **options).claim().launch()
