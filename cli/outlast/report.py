@@ -25,15 +25,14 @@ def report(
 ) -> None:
     """Write an HTML page on the health of running or finished jobs."""
     require_report_extra()
-    from outlast_core.data.files import first_reading
     from outlast_observability.report.page import page_of, summaries_of
 
-    with first_reading("OUTPUT"):
+    try:
         summaries = summaries_of(outputs, time.time())
-    # A path need not be valid UTF-8.
-    page = page_of(summaries).encode(errors="replace")
-    with first_reading("--to"):
-        _write(to, page)
+        # A path need not be valid UTF-8.
+        _write(to, page_of(summaries).encode(errors="replace"))
+    except FileNotFoundError as error:
+        raise InputError(f"{error.filename or error} does not exist") from None
     lines = [f"{each.name}: {each.health.word}. {each.health.why}" for each in summaries]
     typer.echo(redact("\n".join([*lines, f"Wrote {to}"])).encode(errors="replace"))
 

@@ -91,8 +91,9 @@ def _chart(curve: Curve, runs: Sequence[tuple[Run, Clock]]) -> Chart | None:
     if curve.spiky and 0 < values.min() < values.max() / _LOG_RATIO:
         axes.set_yscale("log")
         axes.yaxis.set_minor_locator(NullLocator())
-        few_decades = values.max() < 1000 * values.min()
-        axes.yaxis.set_major_locator(LogLocator(subs=(1, 3) if few_decades else (1,), numticks=7))
+        ratio = values.max() / values.min()
+        ticks = (1, 2, 5) if ratio < 100 else (1, 3) if ratio < 1000 else (1,)
+        axes.yaxis.set_major_locator(LogLocator(subs=ticks, numticks=7))
         notes.append("log scale")
     else:
         axes.yaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10]))

@@ -71,8 +71,8 @@ def health_of(run: Run, clock: Clock, interruptions: list[Interruption], now: fl
         why = f"The last step lies {duration(-silence)} ahead of this machine's clock."
         return Health("warning", "Unknown", why, loss)
     if silence > _longest_silence(run, clock):
-        why = f"{ago}. The job hangs, waits for nodes, or no longer runs."
-        return Health("bad", "Not training", why, concerns)
+        why = f"{ago}. The job is down, hangs, waits for nodes or cannot reach its output."
+        return Health("bad", "No recent step", why, concerns)
     if unresolved:
         planned = unresolved[0].kind == "planned"
         word = "Pausing" if planned else "Recovering"

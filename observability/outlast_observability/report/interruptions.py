@@ -118,8 +118,7 @@ def _cause(
         return _rollback(rolled[-1], said)
     for notice in said:
         if notice.reason in _FAILURES or notice.ending == "Failed":
-            ended = "Head replaced" if notice.reason == "Superseded" else "Job failed"
-            title = ended if notice.ending else _FAILURES[notice.reason]
+            title = "Job failed" if notice.ending else _FAILURES[notice.reason]
             return Cause("failure", title, notice.message, notice)
     if new_head and not any(n.ending or n.reason == "Stopping" for n in said):
         claimed = next((time for time in run.log.times(Claim) if time > at), math.inf)

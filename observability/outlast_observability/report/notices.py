@@ -46,6 +46,9 @@ def _notices_in(uri: str) -> list[Notice]:
         stamp, level, ending, why, reason, text = (
             group.decode(errors="replace") for group in match.groups(b"")
         )
+        if why == "Superseded":
+            # The last word of a replaced head comes amid those of the new one, and ends nothing.
+            continue
         # Before it is cut, since half a secret is not recognised.
         text = redact(text)
         text = text if len(text) <= _LONGEST_MESSAGE else f"{text[:_LONGEST_MESSAGE]}…"

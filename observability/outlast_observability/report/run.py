@@ -71,8 +71,7 @@ class Run:
         """The last word of the newest head."""
         claimed = max(self.log.times(Claim), default=0.0)
         endings = (each for each in reversed(self.notices) if each.ending)
-        # A head that was replaced says so after the new one's claim.
-        return next((e for e in endings if e.time >= claimed and e.reason != "Superseded"), None)
+        return next((each for each in endings if each.time >= claimed), None)
 
     def machine_of(self, node: str, time: float) -> str:
         """Where a node ran then. A pod's name can come back on another machine."""
@@ -81,10 +80,7 @@ class Run:
 
 
 def read_run(output: str) -> Run:
-    if not storage.names(storage.join(output, "log")):
-        files, path = storage.locate(output)
-        with storage.reaching(output):
-            why = "it has no log/" if files.exists(path) else "it does not exist"
+    if why := _why_no_output(output):
         raise InputError(f"{output} is not a job's output: {why}")
     # A running job goes on meanwhile. In this order, whatever explains a step is read after it.
     taken = read_steps(output)
@@ -99,6 +95,16 @@ def read_run(output: str) -> Run:
         taken = taken if _reaches(taken, log.job.training.steps) else read_steps(output)
     stored = StoredLogs(output).sizes()
     return Run(log, taken, read_notices(output, stored), sorted(stored))
+
+
+def _why_no_output(output: str) -> str | None:
+    files, path = storage.locate(output)
+    with storage.reaching(output):
+        if storage.is_local(output) and files.isfile(path):
+            return "it is a file"
+        if storage.names(storage.join(output, "log")):
+            return None
+        return "it has no log/" if files.exists(path) else "it does not exist"
 
 
 def _reaches(taken: Steps, step: int) -> bool:

@@ -2,6 +2,7 @@
 
 import math
 from concurrent.futures import ThreadPoolExecutor
+from itertools import pairwise
 from operator import attrgetter
 
 import numpy as np
@@ -78,4 +79,4 @@ def in_force(steps: Steps) -> NDArray[np.bool]:
 def attempts_in(steps: Steps) -> list[slice]:
     changes = (np.diff(steps["epoch"]) != 0) | (np.diff(steps["attempt"]) != 0)
     starts = [0, *(np.flatnonzero(changes) + 1).tolist()] if len(steps) else []
-    return list(map(slice, starts, [*starts[1:], len(steps)]))
+    return [slice(*bounds) for bounds in pairwise([*starts, len(steps)])]

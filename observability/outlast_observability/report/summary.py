@@ -125,7 +125,8 @@ class Summary:
     def _speed(self) -> Figure:
         nodes = self.run.taken["nodes"]
         speed = tokens_per_second(self.run, self.clock, latest_rows(self.run))
-        note = f"{'on' if self.health.training else 'last, on'} {count(nodes[-1], 'node')}"
+        halted = not (self.health.training or self.run.log.finished)
+        note = "when last seen, " * halted + count(nodes[-1], "node")
         note += f", down from {nodes.max()}" * int(nodes.max() > nodes[-1])
         return Figure("Tokens per second", amount(speed) if speed else _NONE, note)
 

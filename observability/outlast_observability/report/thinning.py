@@ -13,7 +13,8 @@ def extremes(x: Floats, y: Floats, buckets: int) -> Indices:
         return np.arange(len(x))
     picked = [0, len(x) - 1]
     for start, stop in pairwise(_bounds(x, buckets)):
-        picked += [start + y[start:stop].argmin(), start + y[start:stop].argmax()]
+        part = y[start:stop]
+        picked += [start + int(part.argmin()), start + int(part.argmax())]
     return np.unique(picked)
 
 

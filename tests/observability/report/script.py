@@ -45,6 +45,10 @@ class Script:
         self._lines = self._logs[Source(datetime.fromtimestamp(self.now, UTC), HEAD)] = []
         return self._append(Claim(epoch=self.epoch))
 
+    def start_node(self, name, machine):
+        self._logs[Source(datetime.fromtimestamp(self.now, UTC), name, machine)] = []
+        return self
+
     def launch(self, nodes=3, after=None):
         self.attempt, self.nodes = self.attempt + 1, nodes
         self.step = self.step if after is None else after

@@ -1,0 +1,38 @@
+"""The report reads its causes from the head's prose, so it must follow any change to that."""
+
+import subprocess
+import sys
+
+from outlast_observability.report.run import read_run
+from tests.observability.report.script import Script
+
+HEAD = """
+import sys
+from outlast_api.launch import HeadSettings
+from outlast_runtime import processes
+from outlast_runtime.log_capture import LogCapture
+from outlast_runtime.supervisor import Supervisor
+
+class Failing(Supervisor):
+    async def _run_job(self):
+        self._logs.store_in(sys.argv[1])
+        self._progress.announce("AttemptStarted", "training from step 0")
+        self._progress.announce("NodeLost", "lost node-3: its connection closed", warning=True)
+        self._state = ("Failed", "TrainingFailed", "rank 0 on node-1: boom")
+        self._terminated.set()
+
+ports = {"control_port": 0, "metrics_port": 0, "ray_port": 0}
+settings = HeadSettings(token="0" * 32, address="127.0.0.1", job="{}", **ports)
+head = Failing(settings, LogCapture("head"))
+processes.run_service(head.serve, on_termination=head.terminate)
+"""
+
+
+def test_what_a_real_head_logs_is_understood(tmp_path):
+    output = Script(tmp_path).store()
+    subprocess.run([sys.executable, "-c", HEAD, output], check=True)
+    assert [notice[1:] for notice in read_run(output).notices] == [
+        ("AttemptStarted", "training from step 0", False, ""),
+        ("NodeLost", "lost node-3: its connection closed", True, ""),
+        ("TrainingFailed", "rank 0 on node-1: boom", False, "Failed"),
+    ]
