@@ -1,5 +1,6 @@
 """`outlast report`, on outputs that are whole, old, remote or broken."""
 
+import math
 import os
 import shutil
 import subprocess
@@ -125,3 +126,17 @@ def test_no_secret_reaches_the_page_or_the_terminal(tmp_path):
         assert "hush" not in text
         assert "run-***" in text
         assert "https://me:***@store/data?sig=*** refused ***" in text
+
+
+@pytest.mark.filterwarnings("error::UserWarning", "error::RuntimeWarning")
+@pytest.mark.parametrize(
+    "values",
+    [
+        {"seconds": 0, "loss": 0.0, "grad_norm": 0.0, "learning_rate": 0.0},
+        {"seconds": 1, "loss": math.nan, "grad_norm": math.inf},
+        {"seconds": 3000, "loss": 1e30},
+    ],
+)
+def test_odd_numbers_are_drawn_without_a_complaint(report, values):
+    assert report(started("out").train(100, **values).store())[0] == 0
+    assert "<b>100</b> <small>of 1,000" in Path("report.html").read_text()

@@ -17,6 +17,7 @@ from outlast_observability.report.words import count, duration, number, percent
 _RECENT_STEPS = 32
 _HOUR = 3600.0
 _SHORTEST_SILENCE = 120.0
+_START_SECONDS = 600.0
 _PATIENCE = 3
 _FAILURES_IN_AN_HOUR = 3
 _SLOW = 0.7
@@ -59,7 +60,13 @@ def health_of(run: Run, clock: Clock, interruptions: list[Interruption], now: fl
         why = f"The first head started {duration(age)} ago."
         warned = [f"{n.reason}: {n.message}" for n in run.notices if n.warning][-1:]
         return Health("warning" if age > _HOUR else "neutral", "No step yet", why, warned)
+    return _health_of_unended(run, clock, interruptions, now, loss)
 
+
+def _health_of_unended(
+    run: Run, clock: Clock, interruptions: list[Interruption], now: float, loss: list[str]
+) -> Health:
+    log, claims = run.log, run.log.times(Claim)
     silence = now - clock.ended_at[-1]
     ago = f"The last step ended {duration(silence)} ago"
     if run.steps["step"][-1] == log.job.training.steps and silence < _HOUR:
@@ -70,11 +77,14 @@ def health_of(run: Run, clock: Clock, interruptions: list[Interruption], now: fl
     if silence < -_SHORTEST_SILENCE:
         why = f"The last step lies {duration(-silence)} ahead of this machine's clock."
         return Health("warning", "Unknown", why, loss)
+    planned = bool(unresolved) and unresolved[0].kind == "planned"
+    resumed = next((at for at in claims if at > clock.ended_at[-1]), -math.inf)
+    if planned and now - resumed < _START_SECONDS:
+        return Health("neutral", "Resuming", f"A head started {duration(now - resumed)} ago.", loss)
     if silence > _longest_silence(run, clock):
         why = f"{ago}. The job is down, hangs, waits for nodes or cannot reach its output."
         return Health("bad", "No recent step", why, concerns)
     if unresolved:
-        planned = unresolved[0].kind == "planned"
         word = "Pausing" if planned else "Recovering"
         return Health("neutral" if planned else "warning", word, f"{ago}.", concerns)
     if concerns:

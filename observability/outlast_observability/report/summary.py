@@ -109,6 +109,10 @@ class Summary:
             uses.append(LayoutUse(nodes, f"DP {dp}, TP {tp}, PP {pp}", len(taken), seconds, speed))
         return sorted(uses, key=lambda use: -use.seconds)
 
+    @property
+    def _halted(self) -> bool:
+        return not (self.health.training or self.run.log.finished)
+
     def _step(self) -> Figure:
         step, steps = self.run.steps["step"][-1], self.run.log.job.training.steps
         note = f"of {steps:,}"
@@ -125,13 +129,13 @@ class Summary:
     def _speed(self) -> Figure:
         nodes = self.run.taken["nodes"]
         speed = tokens_per_second(self.run, self.clock, latest_rows(self.run))
-        halted = not (self.health.training or self.run.log.finished)
-        note = "when last seen, " * halted + count(nodes[-1], "node")
+        note = "when last seen, " * self._halted + count(nodes[-1], "node")
         note += f", down from {nodes.max()}" * int(nodes.max() > nodes[-1])
         return Figure("Tokens per second", amount(speed) if speed else _NONE, note)
 
     def _goodput(self) -> Figure:
         goodput, note = self.clock.goodput, f"of {duration(self.clock.counted)}"
+        note += ", to the last step" * self._halted
         return Figure("Goodput", percent(goodput) if goodput else _NONE, note)
 
     def _failures(self) -> Figure:

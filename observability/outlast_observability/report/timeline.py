@@ -6,7 +6,7 @@ from itertools import groupby
 import numpy as np
 from markupsafe import Markup
 from matplotlib.axes import Axes
-from matplotlib.dates import AutoDateLocator, ConciseDateFormatter
+from matplotlib.dates import HOURLY, MINUTELY, SECONDLY, AutoDateLocator, ConciseDateFormatter
 
 from outlast_core.output.log import Commit, Rollback
 from outlast_observability.report import drawing
@@ -101,6 +101,9 @@ def _draw_layouts(axes: Axes, run: Run, clock: Clock, pixel: float) -> None:
 
 def _label_times(axes: Axes, most: int) -> None:
     locator = AutoDateLocator(UTC, minticks=2 if most < 8 else 4, maxticks=most)
+    # With room for so few ticks, some spans would otherwise find no interval.
+    for unit, whole in (SECONDLY, 60), (MINUTELY, 60), (HOURLY, 24):
+        locator.intervald[unit].append(whole)
     formats = ["%Y", "%b", "%b %d", "%H:%M", "%H:%M", "%H:%M:%S"]
     zeros = ["", "%Y", "%b %d", "%b %d", "%H:%M", "%H:%M:%S"]
     offsets = ["", "%Y", "%Y", *["%Y-%m-%d, UTC"] * 3]

@@ -69,6 +69,8 @@ def test_a_heads_last_word_holds_until_a_new_head_claims(script):
     assert verdict(script.claim().launch().train(3)) == ("good", "Healthy")
     script.say("Suspended (Stopped): step 203 is saved").wait(1e5)
     assert verdict(script) == ("neutral", "Stopped")
+    assert verdict(script.claim().wait(60)) == ("neutral", "Resuming")
+    assert verdict(script.wait(600)) == ("bad", "No recent step")
 
 
 def test_the_last_word_of_a_replaced_head_is_not_the_jobs(script):
