@@ -14,7 +14,8 @@ HEALTH_ENDPOINT = "http://0.0.0.0:8080/healthz"
 def main() -> None:
     settings = OperatorSettings.model_validate_json(os.environ[SETTINGS_VARIABLE])
     kopf.configure()
-    logging.getLogger("kopf.objects").setLevel(logging.WARNING)  # or it logs every watch event
+    for name in "kopf.objects", "aiohttp.access":  # or they log every watch event and probe
+        logging.getLogger(name).setLevel(logging.WARNING)
     kopf.run(
         clusterwide=not settings.watched_namespaces,
         namespaces=settings.watched_namespaces,

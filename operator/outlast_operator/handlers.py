@@ -104,8 +104,10 @@ for _kind in KINDS:
 
 
 @kopf.on.event("v1", "pods")
-async def on_pod(labels: kopf.Labels, namespace: str | None, memo: kopf.Memo, **_: Any) -> None:
-    memo.loops.wake(labels.get(KIND_LABEL), namespace, labels.get(JOB_LABEL))
+async def on_pod(body: kopf.Body, memo: kopf.Memo, **_: Any) -> None:
+    meta = body.metadata
+    memo.loops.context.kube.note_pod(body)
+    memo.loops.wake(meta.labels.get(KIND_LABEL), meta.namespace, meta.labels.get(JOB_LABEL))
 
 
 @kopf.on.event("v1", "nodes")

@@ -5,11 +5,17 @@ import base64
 import contextlib
 import json
 import secrets
+from collections.abc import Mapping
 from typing import Any
 
 import kubernetes
 from kubernetes.dynamic import DynamicClient
-from kubernetes.dynamic.exceptions import ConflictError, DynamicApiError, NotFoundError
+from kubernetes.dynamic.exceptions import (
+    ConflictError,
+    DynamicApiError,
+    NotFoundError,
+    ServerTimeoutError,
+)
 
 from outlast_api.crd import plural
 from outlast_api.job import GROUP, KINDS, VERSION
@@ -35,6 +41,7 @@ class Kube:
         """Fails if a CRD is not served, since nothing would then be watched."""
         kubernetes.config.load_config()
         self._client = DynamicClient(kubernetes.client.ApiClient())
+        self._pod_version = 0
         for kind in KINDS:
             self._client.resources.get(api_version=JOBS, kind=kind)
 
@@ -54,7 +61,14 @@ class Kube:
             answer: Json = json.loads(response.data)
             return answer
 
-        return await asyncio.to_thread(send)
+        answer = await asyncio.to_thread(send)
+        if answer.get("kind") == "Pod":
+            self.note_pod(answer)
+        return answer
+
+    def note_pod(self, pod: Mapping[str, Any]) -> None:
+        """No later listing is older than this."""
+        self._pod_version = max(self._pod_version, int(pod["metadata"]["resourceVersion"]))
 
     async def operator_key(self, namespace: str) -> bytes:
         """Made at the first start. It outlives the chart, so a reinstall keeps every token."""
@@ -89,8 +103,16 @@ class Kube:
 
     async def pods(self, identity: Identity) -> list[Json]:
         """Also those of a deleted job of the same name, which may still be saving."""
-        labels = selector(identity.labels())
-        listing = await self._request("get", _POD, identity.namespace, label_selector=labels)
+        options = {"label_selector": selector(identity.labels())}
+        if self._pod_version:
+            # From the server's cache. Otherwise it may read the namespace's every pod from etcd.
+            options["resource_version"] = str(self._pod_version)
+            options["resource_version_match"] = "NotOlderThan"
+        try:
+            listing = await self._request("get", _POD, identity.namespace, **options)
+        except ServerTimeoutError:
+            self._pod_version = 0  # an etcd that was restored counts from an earlier version
+            raise
         return [pod for pod in listing["items"] if _controller_kind(pod) == identity.kind]
 
     async def store_status(self, job: Json, status: JobStatus) -> Json | None:
