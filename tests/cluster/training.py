@@ -1,6 +1,7 @@
 """A small job on real text, and its comparison with an unbroken run."""
 
 import json
+import os
 import urllib.request
 from itertools import groupby
 
@@ -15,6 +16,7 @@ from tests.jobs import assert_same_result, write_job
 from tests.operator.jobs import container, job
 
 COMPARED_STEPS = 20
+LEARNING_STEPS = 250
 # The nodes share this machine's cores, and with no limit each worker starts a thread for every one.
 PODS = {"credentialsSecret": "s3", "worker": container(resources={"limits": {"cpu": "1"}})}
 # As a GPU job has by default. Otherwise a lost worker is replaced on a node that is left.
@@ -80,7 +82,9 @@ def assert_same_as_unbroken(resource, folder):
     """Returns the job's history."""
     steps = history(resource["spec"]["output"])
     changes = "--set", "spec.nodes={count: 1}", "--set", f"spec.output={folder}/unbroken"
-    run("outlast", "run", write_job(folder, resource), *changes)
+    # On one core, as the pods are: threads that wait for each other crawl on a busy machine.
+    core = min(os.sched_getaffinity(0))
+    run("taskset", "-c", core, "outlast", "run", write_job(folder, resource), *changes)
     unbroken = history(folder / "unbroken")
     assert {(step["attempt"], step["dp"] * step["tp"] * step["pp"]) for step in unbroken} == {
         (1, 1)
@@ -102,6 +106,7 @@ def endless_job(bucket, name, pods=None, **nodes):
 
 
 def stop_and_compare(submitted, resource, folder):
+    submitted.wait_for("a loss that has fallen", lambda status: status["step"] >= LEARNING_STEPS)
     submitted.kubectl("delete")
     submitted.wait_until_pods_are_gone()
     steps = len(history(resource["spec"]["output"]))
