@@ -102,7 +102,9 @@ def assert_same_as_unbroken(resource, folder):
 def endless_job(bucket, name, pods=None, **nodes):
     """It cannot end before the test has done with it, however fast the machine is."""
     pods = merge(ONE_WORKER_A_NODE, pods or {})
-    return text_job(bucket, name, 10**6, data={"validation": None}, nodes=nodes, pods=pods)
+    # Slow steps, since rounding outgrows the comparison's tolerance after a thousand or so.
+    sizes = {"data": {"validation": None}, "training": {"globalBatchSize": 24}}
+    return text_job(bucket, name, 10**6, nodes=nodes, pods=pods, **sizes)
 
 
 def stop_and_compare(submitted, resource, folder):
