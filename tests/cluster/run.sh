@@ -2,7 +2,7 @@
 # run.sh [pytest arguments]: runs the cluster tests on a Kubernetes of their own, then removes it.
 #
 # Needs root, Debian or Ubuntu with cgroups v1, micromamba, and the project's .venv. Without
-# arguments it runs what CI runs; `run.sh -m long` runs the rest.
+# arguments it runs what CI runs; `run.sh -m long` runs the rest. `run.sh --prepare` only installs.
 set -euo pipefail
 
 HERE=$(dirname "$(realpath "${BASH_SOURCE[0]}")")
@@ -49,6 +49,7 @@ cd "$ROOT"
 install_programs
 pytest=("$PYTHON" -m pytest -o testpaths=tests/cluster -m "not long" --durations=20 "$@")
 archives=$("$HERE/images.sh" dev)
+[[ ${1:-} != --prepare ]] || exit 0
 # The real images are built now, if a test needs them: no package can be had inside the cluster.
 if [[ $("${pytest[@]}" --collect-only --verbosity=-1 2>&1) == *"[built]"* ]]; then
     archives+=$'\n'$("$HERE/images.sh" built)
