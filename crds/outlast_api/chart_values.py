@@ -11,10 +11,12 @@ from outlast_api.quantities import Duration
 from outlast_api.schema import Section, Text
 
 _NAME = r"[A-Za-z0-9]([-_.A-Za-z0-9]{0,61}[A-Za-z0-9])?"
+_NAMESPACE = r"[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?"
 _UNIQUE = Field(json_schema_extra={"uniqueItems": True})
 
 LabelKey = Annotated[str, Field(pattern=rf"^([a-z0-9][-.a-z0-9]*/)?{_NAME}$")]
-NamespaceName = Annotated[str, Field(pattern=r"^[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?$")]
+NamespaceName = Annotated[str, Field(pattern=rf"^{_NAMESPACE}$")]
+OptionalNamespace = Annotated[str, Field(pattern=rf"^({_NAMESPACE})?$")]
 Quantity = Annotated[
     str,
     WithJsonSchema({"type": ["string", "number"], "pattern": r"^[0-9.]+([mkMGTPE]|[KMGTPE]i)?$"}),
@@ -74,6 +76,44 @@ class Operator(Section):
     env: list[Variable] = []
 
 
+class MonitoringObject(Section):
+    enabled: bool | None = None
+    """Default: whether the cluster has the Prometheus Operator's CRD for it."""
+    namespace: OptionalNamespace = ""
+    """Default: the operator's."""
+    labels: dict[str, str] = {}
+    """For the selector with which Prometheus finds it."""
+
+
+class PodMonitors(MonitoringObject):
+    interval: Annotated[str, Field(pattern=r"^(([1-9]|[1-5][0-9]|60)s|1m)$")] = "15s"
+    """The time between two scrapes. The alerts need at least one a minute."""
+
+
+class Alerts(MonitoringObject):
+    disabled: list[Annotated[str, Field(pattern=r"^Outlast[A-Za-z]+$")]] = []
+    """The names of alerts to leave out."""
+    extra_labels: dict[str, str] = {}
+    """Labels for every alert, for Alertmanager to route by."""
+    runbook_url: Annotated[str, Field(pattern=r"^(https?://[^\s#]+)?$")] = ""
+    """Where you publish docs/runbook.md. Each alert then links to its entry."""
+
+
+class Dashboards(Section):
+    enabled: bool = True
+    namespace: OptionalNamespace = ""
+    """Default: the operator's."""
+    labels: dict[str, str] = {}
+    """Those by which Grafana's sidecar finds their ConfigMaps."""
+    annotations: dict[str, str] = {}
+
+
+class Monitoring(Section):
+    pod_monitors: PodMonitors | None = None
+    alerts: Alerts | None = None
+    dashboards: Dashboards | None = None
+
+
 class Values(Section):
     image: Image
     operator: Operator
@@ -87,6 +127,8 @@ class Values(Section):
     """How long a new job's head may be unable to start before the job fails."""
     pods: PodsSpec = PodsSpec.model_construct()
     """Defaults for every job's spec.pods."""
+    monitoring: Monitoring | None = None
+    """The objects for Prometheus and Grafana."""
     parents: dict[str, Any] = Field({}, alias="global")
     """What Helm passes to a subchart. Not used."""
 

@@ -50,6 +50,36 @@ topologyLabels:
 # How long a new job's head, or all its workers, may lack an image or a Secret before the job fails.
 startTimeout: 10m
 
+# Each `namespace` defaults to the operator's.
+monitoring:
+  # One for the operator, one for jobs' heads. Without them, Prometheus goes by pods' annotations.
+  podMonitors:
+    # Default: whether the cluster has the CRD.
+    enabled: null
+    namespace: ""
+    # For Prometheus's podMonitorSelector. kube-prometheus-stack needs {release: ITS_RELEASE}.
+    labels: {}
+    interval: 15s
+  # A PrometheusRule. docs/runbook.md has an entry for each alert.
+  alerts:
+    # Default: whether the cluster has the CRD.
+    enabled: null
+    namespace: ""
+    # For Prometheus's ruleSelector.
+    labels: {}
+    # The names of alerts to leave out.
+    disabled: []
+    # Labels for every alert, for Alertmanager to route by.
+    extraLabels: {}
+    # Where you publish docs/runbook.md. Each alert then links to its entry.
+    runbookUrl: ""
+  # ConfigMaps for Grafana's sidecar.
+  dashboards:
+    enabled: true
+    namespace: ""
+    labels: {grafana_dashboard: "1"}
+    annotations: {}
+
 # Defaults for every job's spec.pods, with the same fields. A running job keeps those it started
 # with. They show in its status, so name Secrets here rather than write their values.
 pods:
