@@ -721,6 +721,44 @@ spec:
                     - alert
                     type: string
                 type: object
+              tracking:
+                description: Where the curves go, beside the output's history and TensorBoard files.
+                properties:
+                  wandb:
+                    description: Sends the curves to Weights & Biases, with the key in the head's WANDB_API_KEY.
+                    properties:
+                      project:
+                        description: The project of the run. It may hold none of `/\#?%:`.
+                        maxLength: 128
+                        pattern: ^[^/\\#?%:\x00-\x1f]+$
+                        type: string
+                      entity:
+                        maxLength: 128
+                        pattern: ^[^/\\#?%:\x00-\x1f]+$
+                        type: string
+                        description: 'The team or user that owns the project. Default: that of the key.'
+                      name:
+                        maxLength: 128
+                        minLength: 1
+                        type: string
+                        description: "The name that W&B shows. Default: the last part of the output's path."
+                      tags:
+                        items:
+                          maxLength: 64
+                          minLength: 1
+                          type: string
+                        maxItems: 64
+                        type: array
+                        description: The run's tags, of up to 64 characters each.
+                      baseUrl:
+                        maxLength: 2048
+                        pattern: ^https?://[^/@?#\x00- ]+(/[^@?#\x00- ]*)?$
+                        type: string
+                        description: "Your own server, as `https://HOST` with no password or query. Default: the head's WANDB_BASE_URL, else W&B's cloud."
+                    required:
+                    - project
+                    type: object
+                type: object
               pods:
                 description: The job's pods on Kubernetes. `outlast run` ignores this.
                 properties:

@@ -20,6 +20,7 @@ from outlast_api.schema import (
     Text,
     field_error,
 )
+from outlast_api.tracking_spec import TrackingSpec
 from outlast_api.training_spec import (
     MAX_BATCH_SIZE,
     DPOTraining,
@@ -137,6 +138,8 @@ class JobSpec(Section):
     """When checkpoints are saved and how many stay."""
     recovery: RecoverySpec = RecoverySpec.model_construct()
     """What the job does about faults by itself."""
+    tracking: TrackingSpec | None = None
+    """Where the curves go, beside the output's history and TensorBoard files."""
     pods: PodsSpec = PodsSpec.model_construct()
     """The job's pods on Kubernetes. `outlast run` ignores this."""
     backoff_limit: Annotated[Natural, Field(le=100)] | None = None
