@@ -55,4 +55,5 @@ $(VENV)/installed: pyproject.toml .python-version
 $(VENV)/installed-dev: $(VENV)/installed
 	$(INSTALL) --editable '.[dev]'
 	scripts/install-minio.sh $(VENV)
+	scripts/install-prometheus.sh $(VENV)
 	touch $@

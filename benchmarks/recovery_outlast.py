@@ -17,6 +17,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from recovery_trial import LEARNING_RATE, NODES, SIZES, TEXT, Figures, Size, Step, scratch
 
 from outlast_api import launch
+from outlast_observability.metrics import JOB_LABELS
 
 
 def job_of(size: Size, output: Path) -> dict[str, Any]:
@@ -74,7 +75,10 @@ class OutlastRun:
         with opener.open(f"http://127.0.0.1:{self._port}/metrics", timeout=30) as answer:
             families = text_string_to_metric_families(answer.read().decode())
         samples = (sample for family in families for sample in family.samples)
-        return {"/".join([s.name, *s.labels.values()]): s.value for s in samples}
+        return {
+            "/".join([s.name, *(v for k, v in s.labels.items() if k not in JOB_LABELS)]): s.value
+            for s in samples
+        }
 
     def phases(self, fault_time: float) -> Figures:
         metrics = self.metrics()

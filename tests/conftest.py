@@ -39,6 +39,15 @@ def shared():
     return SHARED
 
 
+@pytest.fixture(scope="session")
+def prometheus_tools():
+    """The folder that holds `prometheus` and `promtool`."""
+    folder = Path(sys.prefix) / "prometheus" / "bin"
+    if not (folder / "promtool").exists():
+        unavailable("needs Prometheus, which scripts/install-prometheus.sh installs")
+    return folder
+
+
 @pytest.fixture
 def shm_path():
     """A folder for a GPU's snapshots: CUDA pins no file that lies on a disk."""

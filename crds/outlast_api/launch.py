@@ -46,6 +46,8 @@ class Settings(Record):
 class HeadSettings(Settings):
     job: str
     """The job resource, as JSON."""
+    namespace: str = ""
+    """The job's, on Kubernetes."""
     checkpoint_seen: int | None = None
     """A checkpoint's step that the job has reported. If the output then holds no checkpoint,
     the job fails rather than start again from step 0."""

@@ -86,7 +86,7 @@ class PodFactory:
             # Without defaults: an image that is older than the operator would refuse new fields.
             unsent = {"spec": {"pods", *OPERATOR_FIELDS}}
             job = self.job.model_dump_json(exclude_defaults=True, exclude=unsent)
-            settings = {"job": job}
+            settings = {"job": job, "namespace": identity.namespace}
             if self.status.checkpoint_step is not None:
                 settings["checkpoint_seen"] = str(self.status.checkpoint_step)
             if self.status.parent_output:

@@ -2,10 +2,7 @@
 
 import json
 import os
-import urllib.request
 from itertools import groupby
-
-from prometheus_client.parser import text_string_to_metric_families
 
 from outlast_api.launch import METRICS_PORT
 from outlast_core import storage
@@ -14,6 +11,7 @@ from outlast_operator.merging import merge
 from tests.cluster.kubectl import run
 from tests.jobs import assert_same_result, write_job
 from tests.operator.jobs import container, job
+from tests.scraping import by_name, fetch
 
 COMPARED_STEPS = 20
 LEARNING_STEPS = 250
@@ -57,11 +55,7 @@ def history(output):
 def scrape(submitted):
     """The head's metrics, by name, or by name and label value."""
     (head,) = submitted.pods("head")
-    url = f"http://{head['status']['podIP']}:{METRICS_PORT}/metrics"
-    with urllib.request.urlopen(url, timeout=30) as answer:
-        families = text_string_to_metric_families(answer.read().decode())
-    samples = (sample for family in families for sample in family.samples)
-    return {"/".join([each.name, *each.labels.values()]): each.value for each in samples}
+    return by_name(fetch(f"http://{head['status']['podIP']}:{METRICS_PORT}/metrics"))
 
 
 def wait_for_steps(submitted, nodes):

@@ -10,13 +10,12 @@ import signal
 import subprocess
 import sys
 import time
-import urllib.request
 from pathlib import Path
 
 import psutil
-from prometheus_client.parser import text_string_to_metric_families
 
 from tests.jobs import write_job
+from tests.scraping import by_name, fetch
 from tests.waiting import wait_until
 
 OUTLAST = [sys.executable, "-m", "outlast"]
@@ -108,13 +107,15 @@ class LocalRun:
         servers = [p for p in self.node(name) if "outlast_runtime.fork_server" in p.cmdline()]
         return [process for process in servers if process.parent() in servers]
 
+    @property
+    def metrics_url(self):
+        match = re.search(r"metrics at (\S+),", self.said)
+        return match and match[1]
+
     def metrics(self):
-        url = re.search(r"metrics at (\S+),", self.said)
         with contextlib.suppress(OSError, http.client.HTTPException):
-            if url:
-                with urllib.request.urlopen(url[1], timeout=10) as answer:
-                    families = text_string_to_metric_families(answer.read().decode())
-                return {s.name: s.value for family in families for s in family.samples}
+            if url := self.metrics_url:
+                return by_name(fetch(url))
         return {}
 
     def wait_for(self, condition, what):

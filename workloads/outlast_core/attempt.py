@@ -57,6 +57,20 @@ class Attempt(Record):
     """A folder of this node and this job that outlives the attempt."""
 
 
+StepPhase = Literal["data", "passes", "reduce", "snapshot", "update", "validation"]
+
+
+class StepDetails(Record):
+    """What metrics and trackers show of a step, and the history does not keep."""
+
+    source_losses: dict[int, float] = {}
+    """By the source's place in the spec, for those that the step had a target of."""
+    layer_grad_norms: dict[str, float] = {}
+    """Of `embedding`, each layer by its number, and `head`. Their squares sum to the whole's."""
+    phase_seconds: dict[StepPhase, float] = {}
+    """Rank 0's time in the phases that its device has finished since the step before."""
+
+
 class StepResult(Record):
     step: int
     loss: float
@@ -74,6 +88,7 @@ class StepResult(Record):
     """For DPO, the share of the step's pairs whose chosen reply has the higher reward."""
     validation_reward_margin: float | None = None
     validation_reward_accuracy: float | None = None
+    details: StepDetails | None = None
 
 
 class SnapshotPiece(Record):
@@ -122,6 +137,8 @@ class Vitals:
     """The tokens of those passes. The two give a pace that compares across all ranks."""
     reference_pairs: int = 0
     """How many pairs of DPO's reference this rank knows to be stored."""
+    memory_bytes: int = 0
+    """The most GPU memory reserved so far, or on a CPU the most resident memory."""
 
 
 class Host(Protocol):

@@ -1,5 +1,6 @@
 """The head's two ports: one for the agents and the operator, and one for metrics."""
 
+import json
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from typing import Protocol
@@ -9,7 +10,8 @@ from pydantic import ValidationError
 
 from outlast_api.launch import HeadSettings
 from outlast_api.report import ClusterView, Report
-from outlast_observability.metrics import CONTENT_TYPE, Readings, render
+from outlast_observability.exposition import CONTENT_TYPE, render
+from outlast_observability.metrics import JOB_LABELS, Readings
 from outlast_runtime.channel import Channel
 from outlast_runtime.http_service import guarded_app, listening
 
@@ -19,7 +21,7 @@ class Head(Protocol):
 
     def report(self, view: ClusterView) -> Report: ...
 
-    def readings(self) -> Readings: ...
+    def readings(self) -> list[Readings]: ...
 
     def admits(self, node: str) -> bool: ...
 
@@ -61,8 +63,14 @@ def _control_app(head: Head) -> web.Application:
 
 
 def _metrics_app(head: Head) -> web.Application:
+    job = json.loads(head.settings.job)
+    names = head.settings.namespace, job["kind"], job["metadata"]["name"]
+    labels = dict(zip(JOB_LABELS, names, strict=True))
+
     async def metrics(_: web.Request) -> web.Response:
-        return web.Response(body=render(head.readings()), headers={"Content-Type": CONTENT_TYPE})
+        return web.Response(
+            body=render(head.readings(), labels), headers={"Content-Type": CONTENT_TYPE}
+        )
 
     async def health(_: web.Request) -> web.Response:
         return web.Response(text="ok")

@@ -12,10 +12,10 @@ from outlast_core.attempt import StepResult
 from outlast_core.output.log import CheckpointId
 from outlast_core.planning.resolved import ResolvedJob
 from outlast_core.weights.config import length_warning
+from outlast_observability.meter import StepMeter, source_names
 
 _NOTICES_KEPT = 50
 _FRAMES_ANNOUNCED = 3
-_RATE_WINDOW_STEPS = 10
 _STORE_WARNING_SECONDS = 60.0
 _STEP_LOG_SECONDS = 10.0
 
@@ -26,32 +26,23 @@ class Progress:
     def __init__(self) -> None:
         self.notices: deque[Notice] = deque(maxlen=_NOTICES_KEPT)
         self.steps: int | None = None
-        self.last: StepResult | None = None
+        self.meter = StepMeter()
+        self.sources: list[str] = []
         self.objective: Objective = "pretrain"
         self.parameters: int | None = None
         self.records: RecordCounts | None = None
-        self.validated: StepResult | None = None
-        """The latest step with a validation loss."""
         self.checkpoint_step: int | None = None
         self.checkpoint_time: float | None = None
         """Of the newest checkpoint; until there is one, of the first step."""
-        self._attempt = 0
-        self._recent: deque[StepResult] = deque(maxlen=_RATE_WINDOW_STEPS + 1)
         self._store_warned = self._step_logged = -math.inf
 
     @property
     def step(self) -> int:
-        return self.last.step if self.last else self.checkpoint_step or 0
-
-    @property
-    def tokens_per_second(self) -> float | None:
-        if len(self._recent) < 2 or (seconds := self._recent[-1].time - self._recent[0].time) <= 0:
-            return None
-        return (self._recent[-1].total_tokens - self._recent[0].total_tokens) / seconds
+        return self.meter.last.step if self.meter.last else self.checkpoint_step or 0
 
     def prepared(self, job: ResolvedJob) -> None:
         self.steps, self.parameters = job.training.steps, job.model.parameters
-        self.objective = job.objective
+        self.objective, self.sources = job.objective, source_names(job.data)
         if warning := length_warning(job.model, job.data.longest):
             self.announce("SequencesTooLong", warning, warning=True)
         if reused := job.data.reused_tokens:
@@ -68,14 +59,8 @@ class Progress:
         self.notices.append(Notice(number=number, reason=reason, message=message, warning=warning))
 
     def step_done(self, result: StepResult, attempt: int) -> None:
-        if attempt != self._attempt:
-            self._attempt = attempt
-            self._recent.clear()
-        self._recent.append(result)
-        self.last = result
+        self.meter.add(result, attempt)
         self.checkpoint_time = self.checkpoint_time or time.time()
-        if result.validation_loss is not None:
-            self.validated = result
         if time.monotonic() - self._step_logged >= _STEP_LOG_SECONDS:
             self._step_logged = time.monotonic()
             log.info("step %d of %s, loss %.4f", result.step, self.steps, result.loss)

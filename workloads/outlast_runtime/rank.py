@@ -101,6 +101,7 @@ class RankHost:
                     busy_seconds=vitals.busy_seconds,
                     work=vitals.work,
                     reference_pairs=vitals.reference_pairs,
+                    memory_bytes=vitals.memory_bytes,
                 )
                 self.send(messages.Pulsed, pulse=pulse)
 

@@ -29,7 +29,8 @@ from outlast_runtime.log_capture import LogCapture
 from outlast_runtime.preparation import prepare_output, unusable
 from outlast_runtime.progress import Progress
 from outlast_runtime.ray_launch import RayProcess, RaySettings, new_folder
-from outlast_runtime.reporting import readings_of, report_of
+from outlast_runtime.readings import readings_of
+from outlast_runtime.reporting import report_of
 from outlast_runtime.retrying import until_stored
 from outlast_runtime.training_run import TrainingRun
 
@@ -71,8 +72,8 @@ class Supervisor:
         report = report_of(self._session, self._current_state(), self._progress, self._policy)
         return without_secrets(report)
 
-    def readings(self) -> Readings:
-        return readings_of(self._progress, self._policy)
+    def readings(self) -> list[Readings]:
+        return readings_of(self._current_state(), self._progress, self._run)
 
     def admits(self, node: str) -> bool:
         return bool(self._welcome and self._run and node not in self._run.known_lost)

@@ -12,6 +12,7 @@ from outlast_api.job import JobSpec
 from outlast_api.quantities import parse_seconds
 from outlast_api.report import ClusterView
 from outlast_core import storage
+from outlast_core.output.experience import write_experience
 from outlast_core.output.log import SupersededError
 from outlast_core.output.writer import RunWriter
 from outlast_core.planning.planner import plan_job
@@ -26,6 +27,7 @@ from outlast_runtime.agent_links import AgentLinks, Link
 from outlast_runtime.channel import Channel
 from outlast_runtime.progress import Progress
 from outlast_runtime.retrying import until_stored
+from outlast_runtime.totals import Totals
 
 _TICK_SECONDS = 0.1
 _LOCAL_FLUSH_SECONDS = 1.0
@@ -52,7 +54,8 @@ class TrainingRun:
         self._news = asyncio.Event()
         self._observed = False
         self.known_lost: frozenset[str] = frozenset()
-        resolved = writer.log.job
+        resolved, output = writer.log.job, writer.log.output
+        self.totals = Totals(past.experience, partial(write_experience, output, past.epoch))
         self.job = JobState(
             steps=resolved.training.steps,
             count=spec.nodes.count,
@@ -80,7 +83,7 @@ class TrainingRun:
                 self._act()
             for duty in duties:
                 duty.cancel()
-        await self._try_to_flush()
+        await self._try_to_flush(last=True)
 
     def observe(self, view: ClusterView) -> None:
         roster = self.job.roster
@@ -236,8 +239,9 @@ class TrainingRun:
             await asyncio.sleep(_LOCAL_FLUSH_SECONDS if local else _REMOTE_FLUSH_SECONDS)
             await self._try_to_flush()
 
-    async def _try_to_flush(self) -> None:
+    async def _try_to_flush(self, last: bool = False) -> None:
         try:
             await asyncio.to_thread(self._writer.history.flush)
+            await self.totals.flush(last)
         except (storage.StoreUnavailableError, FileNotFoundError) as error:
             self._store_delayed(error)

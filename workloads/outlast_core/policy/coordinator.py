@@ -110,6 +110,8 @@ class Coordinator:
 
     def pulsed(self, running: Running, rank: int, pulse: Pulse) -> None:
         running.watch.pulse(rank, pulse)
+        if pulse.reference_pairs > self.triage.budget.reference_pairs:
+            self.job.timesheet.progressed_at = self.job.now
         self.triage.budget.note_reference(pulse.reference_pairs)
 
     def step_done(self, running: Running, step: Step) -> None:
@@ -132,7 +134,7 @@ class Coordinator:
         if piece.last:
             job.end_attempt()
             if piece.step < job.steps:
-                job.timesheet.interrupted("resize", job.now)
+                job.timesheet.paused(job.now, for_good=self._stopping)
 
     def rank_exported(self, running: Running, rank: int) -> None:
         running.exported.add(rank)
@@ -142,7 +144,7 @@ class Coordinator:
             self.job.outbox.add(act.FinishRun())
 
     def committed(self, checkpoint: CheckpointId, stored: Iterable[CheckpointId]) -> None:
-        self.job.keeper.saves.committed(checkpoint, stored)
+        self.job.keeper.saves.committed(checkpoint, stored, self.job.now)
         self.triage.budget.note_checkpoint()
 
     def rolled_back(self, entry: Rollback, stored: Iterable[CheckpointId]) -> None:

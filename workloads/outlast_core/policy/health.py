@@ -2,6 +2,7 @@
 
 import math
 from statistics import median_low
+from typing import NamedTuple
 
 from outlast_api.schema import Record
 
@@ -29,6 +30,22 @@ class Pulse(Record):
     busy_seconds: float
     work: int
     reference_pairs: int = 0
+    memory_bytes: int = 0
+
+
+class RankPace(NamedTuple):
+    step_seconds: float
+    """In layers' forward passes."""
+    slowdown: float
+    """Its time for a token, over the median rank's."""
+
+
+class _Window(NamedTuple):
+    """How things stood when it opened."""
+
+    clock: float = 0.0
+    steps: int = 0
+    pulses: dict[int, Pulse] = {}
 
 
 class Watch:
@@ -38,9 +55,9 @@ class Watch:
         self._ranks, self._nodes, self._kind = ranks, nodes, "cpu" if on_cpu else "gpu"
         self._clock = self._moved_at = self._stepped_at = self._excused_at = 0.0
         self.steps = 0
-        self._pulses: dict[int, Pulse] = {}
+        self.pulses: dict[int, Pulse] = {}
         self._heard_at: dict[int, float] = {}
-        self._window: tuple[float, int, dict[int, Pulse]] = 0.0, 0, {}
+        self._window = self._window_before = _Window()
         self._slow_before: dict[int, float] = {}
 
     @property
@@ -59,16 +76,16 @@ class Watch:
         self._moved_at = self._stepped_at = self._clock
 
     def pulse(self, rank: int, pulse: Pulse) -> None:
-        before = self._pulses.get(rank)
+        before = self.pulses.get(rank)
         if not before or pulse.ticks != before.ticks:
             self._moved_at = self._clock
         if pulse.excused:
             self._excused_at = self._clock
-        self._pulses[rank], self._heard_at[rank] = pulse, self._clock
+        self.pulses[rank], self._heard_at[rank] = pulse, self._clock
 
     def hangs(self, longest_step: float, earlier_hangs: int) -> bool:
         """Each hang with no new step since doubles the patience, in case it was none."""
-        all_started = len(self._pulses) == self._ranks
+        all_started = len(self.pulses) == self._ranks
         starting = _START_SECONDS[self._kind] if all_started else _FORK_SECONDS
         limit = max(SHORTEST_HANG_SECONDS if self.steps else starting, _HANG_STEPS * longest_step)
         limit *= 2.0**earlier_hangs
@@ -79,33 +96,47 @@ class Watch:
         """The ranks that the others wait for."""
         fresh = self._clock - _STALE_PULSE_SECONDS
         mute = [r for r in range(self._ranks) if self._heard_at.get(r, -math.inf) < fresh]
-        return mute or sorted(rank for rank, pulse in self._pulses.items() if not pulse.waiting)
+        return mute or sorted(rank for rank, pulse in self.pulses.items() if not pulse.waiting)
 
     def straggler(self) -> tuple[int, float] | None:
         """A rank that was slow for two windows in a row, and its pace over the median."""
-        since, steps, before = self._window
-        if not before and self.steps and len(self._pulses) == self._ranks:
-            self._window = self._clock, self.steps, dict(self._pulses)
-        if (
-            not before
-            or self._clock - since < _WINDOW_SECONDS
-            or self.steps - steps < _WINDOW_STEPS
-        ):
+        window = self._window
+        if window.pulses:
+            due = self._clock - window.clock >= _WINDOW_SECONDS
+            due &= self.steps - window.steps >= _WINDOW_STEPS
+        else:
+            due = self.steps > 0 and len(self.pulses) == self._ranks
+        if not due:
             return None
-        self._window = self._clock, self.steps, dict(self._pulses)
-        earlier, slow = self._slow_before, self._slow(before)
+        self._window = _Window(self._clock, self.steps, dict(self.pulses))
+        self._window_before = window if window.pulses else self._window
+        earlier, slow = self._slow_before, self._slow(window)
         self._slow_before = slow
         twice = [(rank, factor) for rank, factor in slow.items() if rank in earlier]
         return max(twice, key=lambda item: item[1], default=None)
 
-    def _slow(self, before: dict[int, Pulse]) -> dict[int, float]:
-        paces = {
-            rank: (pulse.busy_seconds - before[rank].busy_seconds) / work
-            for rank, pulse in self._pulses.items()
-            if (work := pulse.work - before[rank].work)
+    def paces(self) -> dict[int, RankPace]:
+        """Over the last whole window and the open one."""
+        return self._paces(self._window_before)
+
+    def _paces(self, since: _Window) -> dict[int, RankPace]:
+        spent = {
+            rank: (self.pulses[rank].busy_seconds - before.busy_seconds, work)
+            for rank, before in since.pulses.items()
+            if (work := self.pulses[rank].work - before.work)
         }
-        if self._nodes < 2 or not paces or not (usual := median_low(paces.values())):
+        usual = median_low([seconds / work for seconds, work in spent.values()] or [0.0])
+        if not (usual and (steps := self.steps - since.steps)):
+            return {}
+        return {
+            rank: RankPace(seconds / steps, seconds / work / usual)
+            for rank, (seconds, work) in spent.items()
+        }
+
+    def _slow(self, since: _Window) -> dict[int, float]:
+        if self._nodes < 2:
             return {}
         # Going on without the node must be faster than waiting for it.
         limit = max(_SLOW_FACTOR[self._kind], _WORTH_A_NODE * self._nodes / (self._nodes - 1))
-        return {rank: pace / usual for rank, pace in paces.items() if pace > limit * usual}
+        paces = self._paces(since)
+        return {rank: pace.slowdown for rank, pace in paces.items() if pace.slowdown > limit}

@@ -14,7 +14,7 @@ from outlast_core.policy.past import Past
 from outlast_core.policy.roster import Roster
 from outlast_core.policy.running import Running
 from outlast_core.policy.staffing import Staffing
-from outlast_core.policy.timesheet import Loss, Timesheet
+from outlast_core.policy.timesheet import Fault, Timesheet
 from outlast_core.policy.transports import Transports
 
 _LAST_SAVE_SECONDS = 600.0
@@ -60,12 +60,19 @@ class JobState:
             self.outbox.add(Abort(self.running.launch.nodes, stack_of))
             self.running = None
 
-    def recover(self, loss: Loss, reason: str, message: str, stack_of: int | None = None) -> None:
+    def recover(
+        self,
+        cause: Fault,
+        reason: str,
+        message: str,
+        machine: str = "",
+        stack_of: int | None = None,
+    ) -> None:
         # What goes wrong before the next step is part of the same failure.
         if self.running and self.running.stepped_at is not None:
             self.experience.failures += 1
         self.end_attempt(stack_of)
-        self.timesheet.interrupted(loss, self.now)
+        self.timesheet.failed(cause, self.now, machine)
         self.outbox.show("Recovering", reason, message)
         self.outbox.warn(reason, message)
 

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from outlast_core.output.experience import Experience
+from outlast_core.output.experience import Experience, read_experience
 from outlast_core.output.history import read_history
 from outlast_core.output.log import CheckpointId, Rollback
 from outlast_core.output.writer import RunWriter
@@ -40,6 +40,6 @@ def read_past(writer: RunWriter) -> Past:
         last_attempt=writer.last_attempt,
         checkpoints=list(log.checkpoints),
         rollback=log.rollback,
-        experience=log.experience.model_copy(deep=True),
+        experience=read_experience(log.output),
         steps=[Step(row["step"], row["loss"], row["gradNorm"]) for row in rows],
     )

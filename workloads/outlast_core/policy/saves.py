@@ -31,6 +31,9 @@ class Saves:
         self.taken_at: float | None = None
         """When the state in the newest checkpoint was current."""
         self.behind: Trouble | None = None
+        self.last_size: int | None = None
+        self.last_seconds: float | None = None
+        """From the start of the last checkpoint's upload to its commit."""
         self._outbox = outbox
 
     @property
@@ -66,9 +69,13 @@ class Saves:
         self.taken_at = save.snapshot.taken_at
         return save
 
-    def committed(self, checkpoint: CheckpointId, stored: Iterable[CheckpointId]) -> None:
-        self.stored = sorted(stored)
-        if not self.committing.pop(checkpoint).troubled and self.behind:
+    def committed(
+        self, checkpoint: CheckpointId, stored: Iterable[CheckpointId], now: float
+    ) -> None:
+        self.stored, save = sorted(stored), self.committing.pop(checkpoint)
+        self.last_size = sum(file.size for file in save.snapshot.manifest.files)
+        self.last_seconds = now - save.begun_at
+        if not save.troubled and self.behind:
             self.behind = None
             self._outbox.add(Announce("SavesCaughtUp", f"step {checkpoint.step} is stored"))
 

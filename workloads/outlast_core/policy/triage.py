@@ -39,7 +39,7 @@ class Triage:
         job, node = self._job, self._job.roster.nodes[name]
         was_in_use = job.running is not None and name in job.running.waits_for
         if was_in_use:
-            job.recover("node", "NodeLost", f"lost {name}: {why}")
+            job.recover("node", "NodeLost", f"lost {name}: {why}", node.machine)
         # Where many go at once, the fault is more likely the network's or the head's.
         at, machine = self._last_loss
         if not node.leaving and (machine == node.machine or job.now - at > _ECHO_SECONDS):
@@ -117,7 +117,8 @@ class Triage:
         if leaving and cause in ("link", "crash", "error"):
             # A machine that shuts down may take its network or its GPUs away first. An error of
             # the job's own will come again without it.
-            job.recover("node", "RankFailed", f"{message}, while {min(leaving)} was leaving")
+            message = f"{message}, while {min(leaving)} was leaving"
+            job.recover("node", "RankFailed", message, job.roster.nodes[min(leaving)].machine)
             return
         if cause == "memory" and not job.staffing.layouts.ran_out(running.plan, running.device):
             cause, message = "error", f"{message}; no layout on these nodes needs less memory"
@@ -126,6 +127,9 @@ class Triage:
         if self.budget.exhausted_by(cause, benched):
             job.fail("InvalidInput" if cause == "input" else "TrainingFailed", message)
             return
+        # Any node may be the first to notice a broken link or a lack of memory.
+        known = failure.rank is not None or cause in ("crash", "error")
+        culprit = self._machine_of(running, failure) if known else ""
         match cause:
             case "damaged" | "peer" if running.launch.start:
                 self._fall_back(running.launch.start, bool(running.launch.sources), message)
@@ -135,17 +139,17 @@ class Triage:
             case "memory":
                 job.recover("memory", "OutOfMemory", f"{message}; going on in a leaner layout")
             case "hang":
-                job.recover("hang", "RankHung", message, stack_of=failure.rank or 0)
+                job.recover("hang", "RankHung", message, culprit, stack_of=failure.rank or 0)
                 self._blame(running, failure)
             case "corrupt":
                 start = job.keeper.start[0]
                 again = f"rolling back to step {start.step if start else 0}"
-                job.recover("numerics", "WrongResult", f"{message}; {again}")
+                job.recover("numerics", "WrongResult", f"{message}; {again}", culprit)
                 self._blame(running, failure)
             case "notFinite":
                 job.recover("numerics", "NotFinite", message)
             case _:
-                job.recover("rank", "RankFailed", message)
+                job.recover("rank", "RankFailed", message, culprit)
         if cause == "crash":
             machine = job.roster.nodes[failure.node].machine
             job.roster.records.strike(machine, message, job.now, hold=False)
@@ -153,13 +157,14 @@ class Triage:
             # The tries then outlast some minutes without a network.
             self.hold_until = job.now + 2**earlier
 
+    def _machine_of(self, running: Running, failure: Failure) -> str:
+        name = failure.node if failure.rank is None else running.node_of(failure.rank)
+        return self._job.roster.nodes[name].machine
+
     def _bench_if_it_keeps_failing(self, running: Running, failure: Failure) -> bool:
-        job, name = self._job, failure.node
-        if failure.rank is not None:
-            name = running.node_of(failure.rank)
-        elif failure.cause not in ("link", "crash", "error"):
+        if failure.rank is None and failure.cause not in ("link", "crash", "error"):
             return False
-        machine = job.roster.nodes[name].machine
+        job, machine = self._job, self._machine_of(running, failure)
         if benched := self.budget.keeps_failing(machine) and job.staffing.can_do_without(machine):
             job.roster.records.quarantine(machine, failure.message, job.now)
         return benched

@@ -1,0 +1,151 @@
+"""A job's state as its metrics show it."""
+
+import time
+from collections.abc import Callable, Mapping
+
+from outlast_api.report import Phase
+from outlast_core.output.experience import Experience
+from outlast_core.policy.coordinator import Coordinator
+from outlast_core.policy.job_state import JobState
+from outlast_core.policy.running import Running
+from outlast_core.policy.timesheet import FAULTS, LOSSES
+from outlast_observability.metrics import Learning, Nodes, Readings, Reliability, Saving, Speed
+from outlast_runtime.progress import Progress
+from outlast_runtime.training_run import TrainingRun
+
+
+def readings_of(
+    state: tuple[Phase, str, str], progress: Progress, run: TrainingRun | None
+) -> list[Readings]:
+    if not run:
+        return [_learning(progress), Nodes(state_info={state[:2]: 1}, nodes=0)]
+    return [
+        _learning(progress),
+        _speed(progress, run.coordinator),
+        _nodes(state, run.job),
+        _saving(progress, run.job),
+        _reliability(progress, run.job, run.totals.shown),
+    ]
+
+
+def _learning(progress: Progress) -> Learning:
+    meter, records = progress.meter, progress.records
+    last, validated, peaks = meter.last, meter.validated, meter.peaks
+    return Learning(
+        step=progress.step,
+        final_step=progress.steps,
+        trained_tokens=last and last.total_tokens,
+        loss=last and last.loss,
+        peak_loss=peaks.loss,
+        source_loss={progress.sources[at]: loss for at, loss in meter.source_losses.items()},
+        validation_loss=validated and validated.validation_loss,
+        gradient_norm=last and last.grad_norm,
+        peak_gradient_norm=peaks.grad_norm,
+        learning_rate=last and last.learning_rate,
+        reward_margin=last and last.reward_margin,
+        reward_accuracy=last and last.reward_accuracy,
+        validation_reward_margin=validated and validated.validation_reward_margin,
+        validation_reward_accuracy=validated and validated.validation_reward_accuracy,
+        dropped_records=records.dropped if records else {},
+        cut_records=records.cut if records else {},
+    )
+
+
+def _speed(progress: Progress, policy: Coordinator) -> Speed:
+    meter, latest = progress.meter, policy.job.latest
+    if not latest:
+        return Speed(tokens_per_second=0)
+    plan, rate, seconds = latest.plan, meter.tokens_per_second, meter.step_seconds
+    # Until its first step, the meter holds those of the attempt before.
+    stepping = policy.job.running is latest and latest.stepped_at is not None
+    pace = plan.step_seconds / seconds if seconds and stepping else None
+    return Speed(
+        tokens_per_second=rate if stepping else 0,
+        planned_tokens_per_second=rate and pace and rate / pace,
+        mfu_ratio=pace and plan.mfu * pace,
+        step_seconds=seconds,
+        peak_step_seconds=meter.peaks.seconds,
+        planned_step_seconds=plan.step_seconds,
+        step_phase_seconds=meter.phase_seconds,
+        seconds_left=policy.seconds_left,
+    )
+
+
+def _nodes(state: tuple[Phase, str, str], job: JobState) -> Nodes:
+    running, latest = job.running, job.latest
+    training = len(running.launch.nodes) if running else 0
+    paces = running.watch.paces() if running else {}
+
+    def by_node[T](of_ranks: Mapping[int, T], value: Callable[[T], float]) -> dict[_Node, float]:
+        values = {rank: value(each) for rank, each in of_ranks.items()}
+        return _highest_by_node(job, running, values) if running else {}
+
+    return Nodes(
+        state_info={state[:2]: 1},
+        nodes=training,
+        spare_nodes=max(len(job.roster.usable()) - training, 0),
+        wanted_nodes=job.roster.count,
+        quarantined_nodes=len(job.roster.records.quarantined),
+        gpus=latest and len(latest.launch.nodes) * job.workers * (not latest.device.is_cpu),
+        parallelism=latest.launch.layout.model_dump(include={"dp", "tp", "pp"}) if latest else {},
+        node_step_seconds=by_node(paces, lambda pace: pace.step_seconds),
+        node_slowdown_ratio=by_node(paces, lambda pace: pace.slowdown),
+        node_device_memory_bytes=by_node(
+            running.watch.pulses if running else {}, lambda pulse: pulse.memory_bytes
+        ),
+        device_capacity_bytes=latest and latest.device.memory_bytes,
+    )
+
+
+type _Node = tuple[str, str]
+
+
+def _highest_by_node(
+    job: JobState, running: Running, of_ranks: Mapping[int, float]
+) -> dict[_Node, float]:
+    highest: dict[_Node, float] = {}
+    for rank, value in of_ranks.items():
+        # A node may leave as soon as it has exported its part.
+        if node := job.roster.nodes.get(name := running.node_of(rank)):
+            key = name, node.machine
+            highest[key] = max(highest.get(key, value), value)
+    return highest
+
+
+def _saving(progress: Progress, job: JobState) -> Saving:
+    intervals, saves = job.intervals, job.keeper.saves
+    protected, latest = job.keeper.snapshots.newest_protected, job.latest
+    return Saving(
+        checkpoint_step=progress.checkpoint_step,
+        checkpoint_age_seconds=progress.checkpoint_time and time.time() - progress.checkpoint_time,
+        checkpoint_size_bytes=saves.last_size,
+        checkpoint_upload_seconds=saves.last_seconds,
+        checkpoint_cost_seconds=latest and intervals.checkpoint_cost,
+        checkpoint_interval_seconds=latest and intervals.checkpoint,
+        checkpoint_max_interval_seconds=intervals.longest,
+        saves_behind=saves.behind is not None,
+        snapshot_step=protected and protected.step,
+        snapshot_cost_seconds=latest and intervals.snapshot_cost,
+        snapshot_interval_seconds=latest and intervals.snapshot,
+    )
+
+
+def _reliability(progress: Progress, job: JobState, totals: Experience) -> Reliability:
+    latest, done = job.latest, progress.step == job.steps
+    return Reliability(
+        progress_age_seconds=None if done else job.now - job.timesheet.progressed_at,
+        # From zero, or Prometheus would not see a cause's first rise.
+        failures_total=dict.fromkeys(FAULTS, 0) | totals.failed_attempts,
+        lost_seconds_total=dict.fromkeys(LOSSES, 0) | totals.lost_seconds,
+        repeated_steps_total=totals.repeated_steps,
+        interruption_time_seconds={
+            (cause, each.machine): each.time for cause, each in totals.interruptions.items()
+        },
+        recovery_seconds=totals.recovery_seconds,
+        mean_time_to_failure_seconds=latest and job.intervals.mean_time_to_failure,
+        goodput_ratio=job.timesheet.goodput,
+        attempt=latest and latest.launch.attempt,
+        attempt_start_time_seconds=latest and latest.launched_at,
+        attempt_start_step=latest and (latest.launch.start.step if latest.launch.start else 0),
+        attempt_phase_seconds=latest.phases if latest else {},
+    )
