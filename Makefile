@@ -29,10 +29,13 @@ lint: $(VENV)/installed-dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-generate: $(VENV)/installed-dev ## Write the CRDs, the chart's schema and the field reference
+generate: $(VENV)/installed-dev ## Write the CRDs, the chart's schema, the references, dashboards and alerts
 	$(BIN)/python -m outlast_api.crd
 	$(BIN)/python -m outlast_api.reference >docs/reference.md
 	$(BIN)/python -m outlast_api.chart_values >helm/outlast/values.schema.json
+	$(BIN)/python -m outlast_observability.metrics_reference >docs/metrics.md
+	$(BIN)/python -m outlast_observability.dashboards
+	$(BIN)/python -m outlast_observability.alerts
 
 images: ## Build both images and push them: make images REGISTRY=registry.example.com/team
 	$(if $(REGISTRY),,$(error Say where to push: make images REGISTRY=registry.example.com/team))
