@@ -1,11 +1,11 @@
 """`python -m outlast_operator`"""
 
-import logging
 import os
 
 import kopf
 
 import outlast_operator.handlers  # noqa: F401 - registers them
+from outlast_operator.logs import configure_logs
 from outlast_operator.settings import SETTINGS_VARIABLE, OperatorSettings
 
 HEALTH_ENDPOINT = "http://0.0.0.0:8080/healthz"
@@ -13,9 +13,7 @@ HEALTH_ENDPOINT = "http://0.0.0.0:8080/healthz"
 
 def main() -> None:
     settings = OperatorSettings.model_validate_json(os.environ[SETTINGS_VARIABLE])
-    kopf.configure()
-    for name in "kopf.objects", "aiohttp.access":  # or they log every watch event and probe
-        logging.getLogger(name).setLevel(logging.WARNING)
+    configure_logs()
     kopf.run(
         clusterwide=not settings.watched_namespaces,
         namespaces=settings.watched_namespaces,

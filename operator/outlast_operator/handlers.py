@@ -12,9 +12,11 @@ import kopf
 
 from outlast_api.crd import plural
 from outlast_api.job import GROUP, KINDS, VERSION
+from outlast_api.launch import METRICS_PORT
 from outlast_operator.identity import JOB_LABEL, KIND_LABEL, Identity, Json
 from outlast_operator.job_loop import Context, JobLoop
 from outlast_operator.kube import Kube
+from outlast_operator.metrics_server import serve_metrics
 from outlast_operator.nodes import Node
 from outlast_operator.settings import OperatorSettings
 
@@ -88,11 +90,13 @@ async def start(settings: kopf.OperatorSettings, memo: kopf.Memo, **_: Any) -> N
     key = await kube.operator_key(own.namespace)
     http = aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0))
     memo.loops = Loops(Context(own, key, kube, http))
+    memo.metrics = await serve_metrics(memo.loops.context.tally, "0.0.0.0", METRICS_PORT)
 
 
 @kopf.on.cleanup()
 async def stop(memo: kopf.Memo, **_: Any) -> None:
     await memo.loops.close()
+    await memo.metrics.cleanup()
 
 
 async def on_job(body: kopf.Body, memo: kopf.Memo, **_: Any) -> None:

@@ -64,6 +64,11 @@ class Identity:
         return {KIND_LABEL: self.kind, JOB_LABEL: self.name} | ({ROLE_LABEL: role} if role else {})
 
     @property
+    def metric_labels(self) -> tuple[str, str, str]:
+        """The values of the metric table's JOB_LABELS."""
+        return self.namespace, self.kind, self.name
+
+    @property
     def reference(self) -> Json:
         api_version = f"{GROUP}/{VERSION}"
         return {"apiVersion": api_version, "kind": self.kind, "name": self.name, "uid": self.uid}

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import logging
 import math
 import time
 from dataclasses import dataclass, field
@@ -15,22 +14,22 @@ from yarl import URL
 from outlast_api.launch import CONTROL_PORT
 from outlast_api.model_spec import JobReference
 from outlast_api.report import Report
-from outlast_api.status import FINAL_PHASES
+from outlast_api.status import FINAL_PHASES, JobStatus
 from outlast_operator.identity import Identity, Json
 from outlast_operator.kube import Kube, RefusedError
+from outlast_operator.logs import job_logger
 from outlast_operator.nodes import Node
 from outlast_operator.observation import Claim, Observation, Pod, Refusal
 from outlast_operator.parents import awaited, is_awaited
 from outlast_operator.reconcile import Decision, cluster_view, reconcile, stored_status
 from outlast_operator.settings import OperatorSettings
+from outlast_operator.tally import Tally
 
 POLL_SECONDS = 2
 # A watch that reconnects does not say what was deleted meanwhile.
 REREAD_SECONDS = 60
 AWAITED_SECONDS = 10
 REPORT_TIMEOUT = aiohttp.ClientTimeout(total=5)
-
-logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -44,12 +43,14 @@ class Context:
     nodes: dict[str, Node] = field(default_factory=dict)
     claims: dict[str, Claim] = field(default_factory=dict)
     """By the job's uid."""
+    tally: Tally = field(default_factory=Tally)
 
 
 class JobLoop:
     def __init__(self, context: Context, identity: Identity) -> None:
         self.identity = identity
         self._context = context
+        self._log = job_logger(identity)
         self._changed = asyncio.Event()
         self._job: Json | None = None
         self._pods: list[Json] = []
@@ -74,12 +75,11 @@ class JobLoop:
         """Returns when the job is gone, or has ended and nothing is left to delete."""
         while True:
             try:
-                if not (await self._pass() or self._changed.is_set()):
-                    return
+                with self._context.tally.timing_a_pass():
+                    if not (await self._pass() or self._changed.is_set()):
+                        return
             except Exception:
-                logger.exception(
-                    "%s/%s: will try again", self.identity.namespace, self.identity.name
-                )
+                self._log.exception("will try again")
                 await asyncio.sleep(POLL_SECONDS)
                 self.wake()
             with contextlib.suppress(TimeoutError):
@@ -123,7 +123,7 @@ class JobLoop:
         elif is_awaited(job, await kube.all_jobs(self.identity.namespace)):
             self._pause = AWAITED_SECONDS
         else:
-            logger.info("deleting %s/%s", self.identity.namespace, self.identity.name)
+            self._log.info("deleting the job, whose time to live is over")
             await kube.delete_job(job)
             self._read_at = -math.inf
 
@@ -131,6 +131,7 @@ class JobLoop:
         self._changed.clear()
         self._read_at = time.monotonic()
         before, self._job = self._job, await self._context.kube.job(self.identity)
+        self._context.tally.see(self.identity, self._job)
         self._pods = await self._context.kube.pods(self.identity)
         if before and self._job and before["spec"] != self._job["spec"]:
             self._refusal = None
@@ -176,21 +177,32 @@ class JobLoop:
             try:
                 await kube.create(event)
             except RefusedError as error:
-                logger.warning("an event was refused: %s", error)
+                self._log.warning("an event was refused: %s", error)
         if decision.status != stored_status(job):
             self._job, self._written = await kube.store_status(job, decision.status), now
+            if self._job:
+                self._stored(stored_status(job), self._job)
         if self._job is None or decision.delete or decision.create:
             self.wake()  # what was read is out of date
         if self._job is None:
             return
         for pod in decision.delete:
-            logger.info("deleting pod %s/%s", self.identity.namespace, pod.name)
+            self._log.info("deleting pod %s", pod.name)
+            self._context.tally.count_pod_write("delete")
             await kube.delete_pod(self.identity.namespace, pod.name, pod.grace_seconds)
         if decision.create:
             self._refusal = await self._create(decision.create)
 
+    def _stored(self, before: JobStatus, job: Json) -> None:
+        self._context.tally.see(self.identity, job)
+        status = stored_status(job)
+        if (status.phase, status.reason) != (before.phase, before.reason):
+            self._log.info("%s (%s)", status.phase, status.reason)
+
     async def _create(self, objects: list[Json]) -> Refusal | None:
         for body in objects:
+            if body["kind"] == "Pod":
+                self._context.tally.count_pod_write("create")
             try:
                 await self._context.kube.create(body)
             except RefusedError as error:
