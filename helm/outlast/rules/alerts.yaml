@@ -1,0 +1,1 @@
+../../../observability/rules/alerts.yaml

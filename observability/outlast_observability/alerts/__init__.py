@@ -1,0 +1,1 @@
+"""The alerts. docs/runbook.md has an entry for each."""
