@@ -1,3 +1,4 @@
+{{- $metricsPort := 8471 }}
 {{- $settings := dict
   "namespace" .Release.Namespace
   "labels" (include "outlast.selectorLabels" . | fromYaml)
@@ -19,7 +20,11 @@ spec:
   template:
     metadata:
       labels: {{ merge (include "outlast.labels" . | fromYaml) (.Values.operator.podLabels | default dict) | toJson }}
-      {{- with .Values.operator.podAnnotations }}
+      {{- $annotations := deepCopy (.Values.operator.podAnnotations | default dict) }}
+      {{- if not (include "outlast.podMonitors" . | fromJson).enabled }}
+      {{- $annotations = merge $annotations (dict "prometheus.io/scrape" "true" "prometheus.io/port" (toString $metricsPort)) }}
+      {{- end }}
+      {{- with $annotations }}
       annotations: {{ toJson . }}
       {{- end }}
     spec:
@@ -37,6 +42,8 @@ spec:
       containers:
         - name: operator
           command: [python, -m, outlast_operator]
+          ports:
+            - {name: metrics, containerPort: {{ $metricsPort }}}
           env:
             # Without it kopf asks for the user's name, which the image need not know.
             - name: POD_ID
