@@ -189,6 +189,9 @@ class Operator(Readings):
     job has no head."""
     job_nodes: Annotated[Series, By(*JOB_LABELS, "state")] = {}
     """Such a job's nodes: `wanted`, its `minimum`, and those `training`."""
+    job_failure_time_seconds: Annotated[Series, By(*JOB_LABELS, "reason")] = {}
+    """The Unix time at which a job ended as `Failed`. It is there for an hour after that, or for
+    five minutes if the job is deleted, and goes with a retry."""
     reconciles_total: Annotated[Series, By("result")] = {}
     """Passes over a job that ended in `success` or in an `error`."""
     reconcile_seconds_total: float = 0.0
