@@ -72,5 +72,5 @@ def _check_names(rules: Sequence[Rule]) -> None:
             raise ValueError(f"{rule.name} reads {', '.join(sorted(unknown))}: no such metric")
 
 
-def _block(expression: str) -> str:
+def _block(expression: str) -> object:
     return LiteralScalarString(dedent(expression).strip())
