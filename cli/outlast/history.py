@@ -5,9 +5,6 @@ from typing import Annotated, Any
 
 import typer
 
-from outlast_api.errors import InputError
-from outlast_core import storage
-
 _HEADER = (
     f"{'step':>8} {'loss':>8} {'val loss':>8} {'grad norm':>9} {'rate':>9} {'tokens':>17} "
     f"{'attempt':>7} {'nodes':>5} {'dp':>4} {'tp':>2} {'pp':>2}"
@@ -24,11 +21,12 @@ def history(
     ] = False,
 ) -> None:
     """Print the steps of a running or finished job."""
+    from outlast_core.output.checks import check_is_output
     from outlast_core.output.history import read_history
 
     steps = read_history(output)
-    if not steps and not storage.names(storage.join(output, "log")):
-        raise InputError(f"{output} is not a job's output: it has no log/")
+    if not steps:
+        check_is_output(output)
     header = _HEADER + (_REWARD_HEADER if steps and "rewardMargin" in steps[0] else "")
     lines = list(map(json.dumps, steps)) if as_json else [header, *map(_row, steps)]
     if lines:

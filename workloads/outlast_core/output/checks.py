@@ -1,4 +1,4 @@
-"""What must hold of an output before a job writes to it."""
+"""What must hold of an output before a job writes to it, or a command reads it."""
 
 import os
 import uuid
@@ -10,6 +10,18 @@ from outlast_core.output.log import Creation, RunLog
 from outlast_core.planning.identity import first_difference
 
 _RESULT_FOLDERS = ("checkpoints", "history", "model", "reference")
+
+
+def check_is_output(output: str) -> None:
+    files, path = storage.locate(output)
+    with storage.reaching(output):
+        if storage.is_local(output) and files.isfile(path):
+            why = "it is a file"
+        elif storage.names(storage.join(output, "log")):
+            return
+        else:
+            why = "it has no log/" if files.exists(path) else "it does not exist"
+    raise InputError(f"{output} is not a job's output: {why}")
 
 
 def check_same_job(log: RunLog, spec: JobSpec, checkpoint_seen: int | None = None) -> None:

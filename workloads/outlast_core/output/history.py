@@ -3,7 +3,7 @@
 import json
 import re
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
@@ -38,22 +38,30 @@ def read_history(output: str, since: int = 0) -> list[dict[str, Any]]:
     """
     listed = segments(output)
     listed = listed[max((i for i, s in enumerate(listed) if s.first_step <= since), default=0) :]
-    steps: dict[int, dict[str, Any]] = {}
-    last_step = 0
+    rows = [row for _, part in read_segments(output, listed, json.loads) for row in part]
+    return [rows[index] for index in in_force([row["step"] for row in rows])]
+
+
+def read_segments[T](
+    output: str, listed: Sequence[Segment], parse: Callable[[bytes], T]
+) -> Iterator[tuple[Segment, list[T]]]:
+    """Each with its parsed lines. `parse` raises ValueError for a damaged one."""
+    uris = [segment.uri(output) for segment in listed]
     with ThreadPoolExecutor(32) as pool:
-        files = pool.map(lambda segment: list(_rows(segment.uri(output))), listed)
-        for segment, rows in zip(listed, files, strict=True):
-            steps.update((row["step"], row) for row in rows)
-            last_step = segment.first_step - 1 + len(rows)
-    return [steps[step] for step in sorted(steps) if step <= last_step]
+        for segment, uri, content in zip(listed, uris, pool.map(storage.read, uris), strict=True):
+            rows = []
+            try:
+                for line in content.splitlines():
+                    rows.append(parse(line))
+            except ValueError:
+                raise InputError(f"{uri}, line {len(rows) + 1}: is damaged") from None
+            yield segment, rows
 
 
-def _rows(uri: str) -> Iterator[dict[str, Any]]:
-    for number, line in enumerate(storage.read(uri).splitlines(), start=1):
-        try:
-            yield json.loads(line)
-        except ValueError:
-            raise InputError(f"{uri}, line {number}: is damaged") from None
+def in_force(taken: Sequence[int]) -> list[int]:
+    """Given the numbers of all steps in the order taken, the indices of those in force."""
+    latest = {step: index for index, step in enumerate(taken)}
+    return [latest[step] for step in sorted(latest) if step <= taken[-1]]
 
 
 class HistoryWriter:
@@ -70,7 +78,8 @@ class HistoryWriter:
 
     def add(self, result: StepResult, attempt: int, nodes: int, layout: Layout) -> None:
         place = {"attempt": attempt, "nodes": nodes, "dp": layout.dp, "tp": layout.tp}
-        line = json.dumps(result.model_dump(exclude_none=True) | place | {"pp": layout.pp})
+        kept = result.model_dump(exclude_none=True, exclude={"details"})
+        line = json.dumps(kept | place | {"pp": layout.pp})
         with self._state_lock:
             current = self._open
             if not current or current[0].attempt != attempt or len(current[1]) == SEGMENT_STEPS:

@@ -107,8 +107,12 @@ class Entry(Record):
 class RunLog:
     """What the entries say, read once and then kept up to date by `append`."""
 
-    def __init__(self, output: str) -> None:
+    def __init__(self, output: str, *, field: str = "spec.output", whole: bool = False) -> None:
+        """An error starts with `field`, if there is one. `whole` also keeps the `entries`."""
         self.output = output
+        self._where, self._whole = f"{field}: " if field else "", whole
+        self.entries: list[Entry] = []
+        """With those that later ones have overruled."""
         self.creation: Creation | None = None
         self.created_at = 0.0
         self.epoch = 0
@@ -135,6 +139,13 @@ class RunLog:
         training = job.training.model_copy(update={"phases": phases})
         return job.model_copy(update={"training": training})
 
+    def events[T](self, kind: type[T]) -> list[tuple[float, T]]:
+        assert self._whole
+        return [(each.time, each.event) for each in self.entries if isinstance(each.event, kind)]
+
+    def times(self, kind: type) -> list[float]:
+        return [at for at, _ in self.events(kind)]
+
     def append(self, event: Event) -> None:
         """Safe to call again after StoreUnavailableError: a try that did land counts once."""
         while True:
@@ -157,14 +168,16 @@ class RunLog:
         try:
             return Entry.model_validate_json(storage.read(uri))
         except FileNotFoundError:
-            raise InputError(f"spec.output: {uri} is missing; restore it") from None
+            raise InputError(f"{self._where}{uri} is missing; restore it") from None
         except ValidationError:
             raise InputError(
-                f"spec.output: {uri} is damaged, or was written by a newer Outlast"
+                f"{self._where}{uri} is damaged, or was written by a newer Outlast"
             ) from None
 
     def _apply(self, entry: Entry) -> None:
         self._length += 1
+        if self._whole:
+            self.entries.append(entry)
         match entry.event:
             case Creation():
                 self.creation, self.created_at = entry.event, entry.time
