@@ -15,8 +15,8 @@ if TYPE_CHECKING:
     )
     from outlast.job_info import JobInfo
     from outlast_api.errors import InputError, OutlastError
+    from outlast_api.log_lines import LogLine
     from outlast_api.status import JobStatus
-    from outlast_core.output.logs import LogLine
 
 __all__ = [
     "Client",
@@ -37,7 +37,7 @@ _HOMES = {
     "Client": "outlast.client",
     "JobInfo": "outlast.job_info",
     "JobStatus": "outlast_api.status",
-    "LogLine": "outlast_core.output.logs",
+    "LogLine": "outlast_api.log_lines",
 }
 
 

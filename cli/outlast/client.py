@@ -16,9 +16,10 @@ from outlast.watching import describe, versions
 from outlast_api.errors import InputError
 from outlast_api.job import KINDS, Job
 from outlast_api.jobfile import load_jobs, read_resources
+from outlast_api.log_lines import LogLine
 from outlast_api.status import JobStatus
 from outlast_api.validation import parse_job
-from outlast_core.output.logs import LogLine, Role
+from outlast_core.output.logs import Choice, Role
 
 Goal = Literal["Succeeded", "Failed", "Running", "Suspended", "DataReady"]
 JobRef = str | JobInfo
@@ -135,6 +136,8 @@ class Client:
         follow: bool = False,
         node: str | None = None,
         role: Role | None = None,
+        attempt: int | None = None,
+        rank: int | None = None,
         tail: int | None = None,
         from_pods: bool = False,
         warn: Callable[[str], None] = lambda _: None,
@@ -143,7 +146,8 @@ class Client:
 
         They come from the output, or else from the pods that exist; `warn` is then told why.
         """
-        return job_logs(self._kube, self.get(job), follow, node, role, tail, from_pods, warn)
+        choice = Choice(node, role, attempt, rank)
+        return job_logs(self._kube, self.get(job), follow, choice, tail, from_pods, warn)
 
     def _known(self, job: JobRef) -> JobInfo:
         return job if isinstance(job, JobInfo) else self.get(job)

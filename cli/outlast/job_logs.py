@@ -4,7 +4,7 @@ import contextlib
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from datetime import datetime, timedelta
+from datetime import UTC, datetime, timedelta
 from functools import partial
 
 from outlast.errors import ClusterUnavailableError
@@ -12,17 +12,9 @@ from outlast.job_info import JobInfo
 from outlast.kube import Kube, NotFoundError
 from outlast.overview import PodInfo, pods_of
 from outlast_api.errors import InputError, OutlastError
+from outlast_api.log_lines import LogLine
 from outlast_api.pod_spec import CONTAINER
-from outlast_core.output.logs import (
-    HEAD,
-    LogLine,
-    Role,
-    Source,
-    StoredLogs,
-    chosen,
-    in_order,
-    parse_lines,
-)
+from outlast_core.output.logs import HEAD, Choice, Source, StoredLogs, in_order
 from outlast_core.storage import StoreUnavailableError
 
 _POLL_SECONDS = 2.0
@@ -36,12 +28,23 @@ _READERS = 8
 class PodLogs:
     """Each `read` gives the lines that the job's pods have printed since the one before."""
 
-    def __init__(self, kube: Kube, job: JobInfo, wanted: Callable[[Source], bool]) -> None:
-        self._kube, self._job, self._wanted = kube, job, wanted
+    def __init__(self, kube: Kube, job: JobInfo, choice: Choice) -> None:
+        self._kube, self._job, self._choice = kube, job, choice
         self._read_until: dict[str, datetime] = {}
+        self._unread: dict[str, OutlastError] = {}
+        self._any_read = False
 
     def pods(self) -> list[PodInfo]:
-        return [pod for pod in pods_of(self._kube, self._job) if self._wanted(_source(pod))]
+        pods = pods_of(self._kube, self._job)
+        return [pod for pod in pods if self._choice.has_source(_source(pod))]
+
+    def account(self, warn: Callable[[str], None]) -> None:
+        """For the pods whose last read failed. Raises if no read has succeeded."""
+        for name, error in sorted(self._unread.items()):
+            if not self._any_read:
+                kind = InputError if isinstance(error, NotFoundError) else type(error)
+                raise kind(f"no pod's log of {self._job} can be read; {name}: {error}")
+            warn(f"the log of {name} cannot be read: {error}")
 
     def read(self, tail: int | None = None) -> Iterator[LogLine]:
         with ThreadPoolExecutor(_READERS) as pool:
@@ -49,6 +52,8 @@ class PodLogs:
 
     def _of(self, pod: PodInfo, tail: int | None) -> list[LogLine]:
         since = self._read_until.get(pod.name)
+        # Kubernetes would count the lines that are not chosen too.
+        tail = tail if self._choice.attempt is None and self._choice.rank is None else None
         try:
             content = self._kube.read(
                 f"/api/v1/namespaces/{self._job.namespace}/pods/{pod.name}/log",
@@ -61,38 +66,58 @@ class PodLogs:
         except OutlastError as error:
             # It has not started, has just gone, or is on a node that does not answer.
             if type(error) in (InputError, NotFoundError, ClusterUnavailableError):
+                self._unread[pod.name] = error
                 return []
             raise
-        lines = [x for x in parse_lines(content, _source(pod).name) if not since or x.time > since]
+        self._any_read = True
+        self._unread.pop(pod.name, None)
+        lines = [x for x in _parse(content, _source(pod).name) if not since or x.time > since]
         if lines:
             self._read_until[pod.name] = lines[-1].time
-        return lines
+        return list(filter(self._choice.has_line, lines))
+
+
+def _parse(content: bytes, node: str) -> Iterator[LogLine]:
+    """With the times that Kubernetes gives, since the next read goes by those."""
+    for line in content.decode(errors="replace").split("\n"):
+        stamp, _, text = line.partition(" ")
+        with contextlib.suppress(ValueError):
+            at = datetime.fromisoformat(stamp).astimezone(UTC)
+            # A process that cannot start, or dies of a signal, prints plain text.
+            record = LogLine.decode(text) or LogLine(time=at, node=node, message=text)
+            yield record.model_copy(update={"time": at})
 
 
 def job_logs(
     kube: Kube,
     job: JobInfo,
     follow: bool,
-    node: str | None,
-    role: Role | None,
+    choice: Choice,
     tail: int | None,
     from_pods: bool,
     warn: Callable[[str], None],
 ) -> Iterator[LogLine]:
-    wanted = chosen(node, role)
     # The output may hold those of an earlier job.
-    stored = StoredLogs(job.output, lambda x: wanted(x) and x.started >= job.created - _SKEW)
+    stored = StoredLogs(job.output, choice._replace(since=job.created - _SKEW))
     logs: StoredLogs | PodLogs = stored
     if why_not := "the output was not asked" if from_pods else _why_not(stored, job):
-        logs = PodLogs(kube, job, wanted)
+        logs = PodLogs(kube, job, choice)
         if not logs.pods() and (job.ended or not follow):
-            which = "no such pod" if node or role else "no pods"
+            which = "no such pod" if choice.node or choice.role else "no pods"
             raise InputError(f"{job} has {which}{'' if from_pods else f', and {why_not}'}")
         if not from_pods:
             warn(f"{why_not}, so these come from the pods")
     yield from logs.read(tail)
+    if follow:
+        yield from _until_the_end(kube, job, logs)
+    if isinstance(logs, PodLogs):
+        # At the end of a job its pods go, which is no news.
+        logs.account((lambda _: None) if follow else warn)
+
+
+def _until_the_end(kube: Kube, job: JobInfo, logs: StoredLogs | PodLogs) -> Iterator[LogLine]:
     ended_at = None
-    while follow:
+    while True:
         with contextlib.suppress(ClusterUnavailableError, StoreUnavailableError):
             ended_at = (ended_at or time.monotonic()) if _has_ended(kube, job) else None
             last = ended_at and (

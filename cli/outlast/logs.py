@@ -14,7 +14,8 @@ from outlast_api.errors import InputError
 from outlast_api.redaction import redact
 
 if TYPE_CHECKING:
-    from outlast_core.output.logs import LogLine, Role
+    from outlast_api.log_lines import LogLine
+    from outlast_core.output.logs import Choice
 
 _POLL_SECONDS = 1.0
 
@@ -37,10 +38,13 @@ def logs(
     role: Annotated[
         Literal["head", "worker"] | None, typer.Option(help="Only the head, or only the nodes.")
     ] = None,
+    attempt: Annotated[int | None, typer.Option(min=1, help="Only this attempt.")] = None,
+    rank: Annotated[int | None, typer.Option(min=0, help="Only this rank.")] = None,
     tail: Annotated[int | None, typer.Option(min=0, help="Only this many last lines.")] = None,
     timestamps: Annotated[
         bool, typer.Option("--timestamps", help="Start each line with its time.")
     ] = False,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON lines.")] = False,
     from_pods: Annotated[
         bool, typer.Option("--pods", help="Read the pods that exist, and not the output.")
     ] = False,
@@ -50,7 +54,9 @@ def logs(
 ) -> None:
     """Print what a job's head and nodes have printed, also after they are gone."""
     if not from_pods and _is_output(target):
-        lines = _stored(target, follow, node, role, tail)
+        from outlast_core.output.logs import Choice
+
+        lines = _stored(target, follow, Choice(node, role, attempt, rank), tail)
     else:
         from outlast.client import Client
 
@@ -61,6 +67,8 @@ def logs(
                 follow=follow,
                 node=node,
                 role=role,
+                attempt=attempt,
+                rank=rank,
                 tail=tail,
                 from_pods=from_pods,
                 warn=lambda why: typer.echo(redact(f"note: {why}"), err=True),
@@ -68,8 +76,9 @@ def logs(
         except JobNotFoundError as error:
             raise JobNotFoundError(f"{error}; for a job that is gone, give its output") from None
     for line in lines:
-        stamp = f"{line.time:%Y-%m-%dT%H:%M:%S.%fZ} " if timestamps else ""
-        typer.echo(f"{stamp}{line.source} | {line.text}")
+        typer.echo(
+            line.model_dump_json(exclude_none=True) if as_json else line.readable(timestamps)
+        )
 
 
 def _is_output(target: str) -> bool:
@@ -80,19 +89,18 @@ def _is_output(target: str) -> bool:
     return target.startswith(".") or os.path.isdir(os.path.join(target, "log"))
 
 
-def _stored(
-    output: str, follow: bool, node: str | None, role: Role | None, tail: int | None
-) -> Iterator[LogLine]:
+def _stored(output: str, follow: bool, choice: Choice, tail: int | None) -> Iterator[LogLine]:
     from outlast_core import storage
-    from outlast_core.output.logs import StoredLogs, chosen
+    from outlast_core.output.checks import check_is_output
+    from outlast_core.output.logs import StoredLogs
 
-    wanted, sources = chosen(node, role), StoredLogs(output).sizes()
-    if not sources and not storage.names(storage.join(output, "log")):
-        raise InputError(f"{output} is not a job's output: it has no log/")
-    if not (follow or any(map(wanted, sources))):
+    sources = StoredLogs(output).sizes()
+    if not sources:
+        check_is_output(output)
+    if not (follow or any(map(choice.has_source, sources))):
         names = ", ".join(sorted({source.name for source in sources}))
         raise InputError(f"{output} has {f'logs only of {names}' if names else 'no logs'}")
-    stored = StoredLogs(output, wanted)
+    stored = StoredLogs(output, choice)
     yield from stored.read(tail)
     while follow:
         time.sleep(_POLL_SECONDS)

@@ -6,6 +6,7 @@ from datetime import datetime
 from outlast.errors import ForbiddenError
 from outlast.job_info import JobInfo
 from outlast.kube import Json, Kube
+from outlast_api.log_lines import readable_end
 from outlast_api.schema import Record
 from outlast_operator.identity import ROLE_LABEL
 
@@ -86,7 +87,7 @@ def _state(pod: Json) -> tuple[str, str]:
     ]
     for cause in status, unmet.get("PodScheduled", {}), *containers:
         if cause.get("reason") not in (None, "Completed"):
-            return cause["reason"], cause.get("message", "")
+            return cause["reason"], readable_end(cause.get("message", ""))
     phase = status.get("phase", "Pending")
     return "NotReady" if phase == "Running" and "Ready" in unmet else phase, ""
 

@@ -33,6 +33,8 @@ class Settings(Record):
     """The job's secret, for Outlast's ports and for Ray."""
     address: str
     """The IP address on which this process listens, and at which the others reach it."""
+    job_name: str | None = None
+    """For the log."""
 
     def to_environment(self) -> dict[str, str]:
         return {variable(name): str(value) for name, value in self if value is not None}

@@ -6,6 +6,7 @@ from datetime import datetime, timedelta
 from enum import Enum, auto
 from typing import NamedTuple, Self
 
+from outlast_api.log_lines import readable_end
 from outlast_api.model_spec import JobReference
 from outlast_api.pod_spec import CONTAINER
 from outlast_api.report import ENDED, Report
@@ -207,7 +208,7 @@ def _ending(status: Json, disruption: Json) -> tuple[State, Cause]:
         return State.DISRUPTED, Cause("PodDisrupted", "ended when its node restarted")
     if ending.get("reason") == "OOMKilled":
         return State.CRASHED, Cause("OutOfMemory", "ran out of memory")
-    log = ending.get("message", "").strip()[-MAX_LOG_TAIL:]
+    log = readable_end(ending.get("message", "")).strip()[-MAX_LOG_TAIL:]
     message = f"exited with code {ending['exitCode']}" + (f": {log}" if log else "")
     return State.CRASHED, Cause("PodFailed", message)
 

@@ -95,6 +95,7 @@ class PodFactory:
             host = f"{identity.service_name}.{identity.namespace}.svc"
             settings = {"node": name, "supervisor": f"http://{host}:{launch.CONTROL_PORT}"}
             sources["machine"] = {"fieldRef": {"fieldPath": "spec.nodeName"}}
+        settings["job_name"] = self.job.metadata.name
         env = [
             *(_setting_from(setting, source) for setting, source in sources.items()),
             # Kubernetes would expand $(NAME) in a value, and reads $$ as $.

@@ -4,6 +4,7 @@ import json
 import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
+from outlast_operator.identity import ROLE_LABEL
 from tests.operator.jobs import job
 
 BREAK = "the connection breaks"
@@ -27,6 +28,11 @@ def listing(*items):
 
 def events(*resources, kind="MODIFIED"):
     return 200, [{"type": kind, "object": resource} for resource in resources]
+
+
+def pods(*names):
+    metadata = {"labels": {ROLE_LABEL: "worker"}, "creationTimestamp": "2026-01-01T00:00:00Z"}
+    return listing(*({"metadata": metadata | {"name": name}, "spec": {}} for name in names))
 
 
 def refusal(status, message="no"):
@@ -62,4 +68,7 @@ class _Handler(BaseHTTPRequestHandler):
         if answer != BREAK:
             self.send_response_only(answer[0])
             self.end_headers()
-            self.wfile.write("".join(json.dumps(line) + "\n" for line in answer[1]).encode())
+            for line in answer[1]:
+                self.wfile.write(
+                    line if isinstance(line, bytes) else f"{json.dumps(line)}\n".encode()
+                )

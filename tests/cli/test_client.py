@@ -7,7 +7,8 @@ import pytest
 
 from outlast import Client, InputError, watching
 from outlast.main import main
-from tests.cli.scripted_api import BREAK, ScriptedApi, events, listing, refusal, stored
+from outlast_api.log_lines import LogLine
+from tests.cli.scripted_api import BREAK, ScriptedApi, events, listing, pods, refusal, stored
 from tests.operator.jobs import job
 
 RUNNING = stored("Running", reason="Training")
@@ -110,6 +111,36 @@ def test_status_shows_no_password(api, outlast, options):
     api.answers = [listing(failed), listing(), listing(event | {"message": uri})]
     code, text = outlast("status", "PretrainJob/demo", *options)
     assert (code, "ann:***@" in text, "hunter2" in text) == (0, True, False)
+
+
+def test_the_logs_of_pods_are_shown_as_text_and_can_be_chosen(api, outlast):
+    failed = LogLine(time=0, node="a", level="error", attempt=2, rank=0, message="one\ntwo")
+    log = [b"2026-01-01T00:00:01Z " + failed.encode(), b"2026-01-01T00:00:02Z Killed\n"]
+
+    def logs(*options):
+        api.answers = [listing(RUNNING), pods("a"), pods("a"), (200, log)]
+        return outlast("logs", "PretrainJob/demo", "--pods", *options)
+
+    label = "a | [attempt 2 rank 0] ERROR"
+    assert logs() == (0, f"{label} one\n{label} two\na | Killed\n")
+    assert json.loads(logs("--rank=0", "--tail=1", "--json")[1])["message"] == "one\ntwo"
+    assert "tailLines" not in api.paths[-1]
+    assert logs("--attempt=1") == (0, "")
+
+
+@pytest.mark.parametrize(
+    ("answers", "status", "said"),
+    [
+        ([refusal(400, "it waits to start")], 2, "can be read; a: it waits to start"),
+        ([refusal(500, "no route")], 5, "no pod's log of PretrainJob/demo"),
+        ([(200, []), refusal(500, "no route")], 0, "cannot be read: http://127.0.0.1"),
+    ],
+)
+def test_pods_whose_logs_cannot_be_read_are_named(api, outlast, answers, status, said):
+    api.answers = [listing(RUNNING), pods("a", "b"), pods("a", "b"), *answers]
+    code, text = outlast("logs", "PretrainJob/demo", "--pods")
+    assert (code, text.count("\n")) == (status, 1)
+    assert said in text
 
 
 def test_a_wrong_job_never_reaches_the_cluster(api):

@@ -98,7 +98,7 @@ def test_a_broken_output_is_named_and_no_page_is_written(report, damage, message
 def test_a_damaged_stored_log_costs_only_its_own_lines(report):
     output = Path(started("out").train(3).lose().launch().train(3).store())
     log = next(output.glob("logs/*"))
-    log.write_bytes(b"\xff\x00\n9Z 1 1 INFO Bad: time\n" + log.read_bytes())
+    log.write_bytes(b'\xff\x00\n{"time":"9Z","reason":"Bad"}\n' + log.read_bytes())
     assert report("out")[0] == 0
     assert "lost node-3" in Path("report.html").read_text()
 

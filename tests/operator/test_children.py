@@ -27,6 +27,7 @@ def test_the_runtime_can_read_what_the_pods_are_given():
     node = NodeSettings.from_environment(environment(worker))
     service = world.others["Service"]
     assert (node.node, node.machine) == (worker["metadata"]["name"], worker["spec"]["nodeName"])
+    assert node.job_name == world.resource["metadata"]["name"]
     assert node.supervisor == f"http://{service['metadata']['name']}.team.svc:8470"
     assert service["spec"]["selector"].items() <= head["metadata"]["labels"].items()
     assert not service["spec"]["selector"].items() <= worker["metadata"]["labels"].items()

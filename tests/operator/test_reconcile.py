@@ -142,7 +142,7 @@ def test_a_condition_says_when_saves_are_behind_also_while_there_is_no_head(worl
 
 def crash_all(world):
     for name in world.pods:
-        world.end(name, 3, message="Traceback\nImportError: no ray")
+        world.end(name, 3, message='ge":"x","message":"Traceback\\nImportError: no ray"}\n')
     world.settle().wait(300)
     return world.run()
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import logging
 import os
 import random
 
@@ -21,7 +22,7 @@ _RAY_STARTS = 3
 # Just under what an aiohttp server accepts.
 _ECHO_BYTES = 1_000_000
 
-log = processes.start_logging()
+log = logging.getLogger("outlast")
 
 
 class Agent:
@@ -144,5 +145,5 @@ class Agent:
 
 if __name__ == "__main__":
     own = NodeSettings.from_environment(os.environ)
-    agent = Agent(own, LogCapture(own.node, own.machine))
+    agent = Agent(own, LogCapture(own.node, own.machine, own.job_name))
     processes.run_service(agent.run, on_termination=agent.leave)

@@ -10,6 +10,7 @@ from outlast_core.output.writer import RunWriter
 from outlast_core.policy import actions as act
 from outlast_runtime import messages
 from outlast_runtime.channel import Channel
+from outlast_runtime.log_records import origin
 from outlast_runtime.piece_server import piece_uri
 
 
@@ -52,6 +53,7 @@ class AgentLinks:
                 self.send((action.node,), messages.Release())
 
     def _launch(self, launch: act.Launch) -> None:
+        origin.attempt = launch.attempt
         log, start = self._writer.log, launch.start
         snapshot = None
         if start and launch.manifest:

@@ -19,6 +19,7 @@ from multiprocessing.connection import Connection, wait
 
 from outlast_core.machine import kills_for_memory
 from outlast_runtime import messages
+from outlast_runtime.log_relay import print_to_agent
 from outlast_runtime.messages import Abort, Examine, Fork, decode, encode
 from outlast_runtime.rank import run_rank, run_self_test
 from outlast_runtime.worker_settings import WorkerSettings
@@ -44,8 +45,10 @@ class Child:
                 # It needs no lock of the interpreter's, and then lets the signal end the process.
                 faulthandler.register(signal.SIGUSR1, self._stack, chain=True)
                 if isinstance(order, Fork):
+                    print_to_agent(settings.log_socket, order.start.number, order.rank)
                     run_rank(order, settings, theirs)
                 else:
+                    print_to_agent(settings.log_socket)
                     run_self_test(order, settings, theirs)
                 os._exit(0)
             finally:
@@ -129,19 +132,10 @@ def _obey(
     return child
 
 
-def _print_to_agent(settings: WorkerSettings) -> None:
-    """Ray would pass it on by way of the head: late, thinned out, or not at all after a crash."""
-    with socket.socket(socket.AF_UNIX) as link:
-        link.connect(str(settings.log_socket))
-        link.sendall(b"%d\n" % os.getpid())
-        for stream in sys.stdout, sys.stderr:
-            os.dup2(link.fileno(), stream.fileno())
-    faulthandler.enable()
-
-
 def main() -> None:
     settings = WorkerSettings.model_validate_json(os.environ[WorkerSettings.VARIABLE])
-    _print_to_agent(settings)
+    print_to_agent(settings.log_socket)
+    faulthandler.enable()
     messages.prepare()
     # So that a child's garbage collector does not copy every page of the imports.
     gc.freeze()

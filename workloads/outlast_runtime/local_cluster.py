@@ -17,6 +17,7 @@ from typing import Self
 from outlast_api import launch
 from outlast_api.errors import InputError, OutlastError
 from outlast_api.job import Job
+from outlast_api.log_lines import readable_end
 from outlast_api.report import ENDED, ClusterView, Report
 from outlast_runtime import processes
 
@@ -32,6 +33,7 @@ _REJOIN_SECONDS = 120.0
 _START_SECONDS = 300.0
 _REPORT_TIMEOUT_SECONDS = 5.0
 _EXIT_SECONDS = 5.0
+_QUOTED_LINES = 30
 
 
 class LocalClusterError(OutlastError):
@@ -57,6 +59,7 @@ class LocalCluster:
             token=secrets.token_hex(32),
             address=_LOOPBACK,
             job=job.model_dump_json(),
+            job_name=job.metadata.name,
             parent_output=parent_output,
             control_port=control_port,
             metrics_port=self.metrics_port,
@@ -176,6 +179,7 @@ class LocalCluster:
         environment = launch.NodeSettings(
             token=self._head_settings.token,
             address=_LOOPBACK,
+            job_name=self._head_settings.job_name,
             node=name,
             machine=name,
             supervisor=self._url,
@@ -202,8 +206,10 @@ class LocalCluster:
     def _count_restart(self, name: str) -> None:
         self._restarts += 1
         if self._restarts > _RESTARTS:
-            log = (self._folder / f"{name}.log").read_text(errors="replace").splitlines()
-            raise LocalClusterError("\n".join([f"{name} keeps dying. Its log ends:", *log[-30:]]))
+            printed = (self._folder / f"{name}.log").read_text(errors="replace").strip()
+            log = readable_end("\n".join(printed.split("\n")[-_QUOTED_LINES:])).splitlines()
+            ending = [f"{name} keeps dying. Its log ends:", *log[-_QUOTED_LINES:]]
+            raise LocalClusterError("\n".join(ending))
 
 
 def _free_ports(*wanted: int) -> list[int]:

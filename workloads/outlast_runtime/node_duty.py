@@ -11,6 +11,7 @@ from outlast_core.attempt import Attempt
 from outlast_core.data.mirror import Mirror
 from outlast_core.output.log import CheckpointId
 from outlast_runtime import messages
+from outlast_runtime.log_records import fields, origin
 from outlast_runtime.node_workers import NodeWorkers
 from outlast_runtime.shelf import Shelf
 from outlast_runtime.transfers import Transfers
@@ -91,6 +92,7 @@ class NodeDuty:
 
     def _begin(self, workers: NodeWorkers, start: messages.Start) -> None:
         self._attempt = start = start.model_copy(update={"attempt": self._from_nearby(start)})
+        origin.attempt = start.number
         self.shelf.open_attempt()
         ranks = range(start.first_rank, start.attempt.layout.world_size)
         for worker, rank in zip(workers.workers, ranks, strict=False):
@@ -119,7 +121,8 @@ class NodeDuty:
     def _from_worker(self, message: messages.Message) -> None:
         start = self._attempt
         if isinstance(message, messages.Stack):
-            log.warning("the stack of rank %d:\n%s", message.rank, message.text)
+            rank = message.rank
+            log.warning("the stack of rank %d:\n%s", rank, message.text, extra=fields(rank=rank))
         if isinstance(message, messages.FromRank):
             # The slot of an attempt that is over may already be lent again.
             if not (start and self.workers and message.attempt == start.number):

@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import struct
-import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -12,7 +11,7 @@ import psutil
 from outlast_api.launch import NodeSettings
 from outlast_core.planning.devices import Device
 from outlast_runtime import messages
-from outlast_runtime.log_capture import CHUNK_BYTES, LineSplitter
+from outlast_runtime.log_relay import relay
 from outlast_runtime.ray_launch import RayProcess, RaySettings, new_folder
 
 # The framing of multiprocessing's Connection, which the fork servers use.
@@ -77,7 +76,7 @@ class NodeWorkers:
 
     async def start(self) -> None:
         self._server = await asyncio.start_unix_server(self._serve, self._settings.agent_socket)
-        self._prints = await asyncio.start_unix_server(self._relay, self._settings.log_socket)
+        self._prints = await asyncio.start_unix_server(relay, self._settings.log_socket)
         self.ray = RayProcess(self._settings)
 
     def stop(self) -> None:
@@ -144,21 +143,6 @@ class NodeWorkers:
             self.workers.remove(worker)
             worker.kill()
             self._changed()
-
-    async def _relay(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        """Puts what a fork server and its children print into this node's log, line by line."""
-        splitter, chunk, label = LineSplitter(), b"?", b"[worker] "
-        with contextlib.suppress(ConnectionError, ValueError), contextlib.closing(writer):
-            pid = int(await reader.readline())
-            while chunk:
-                chunk = await reader.read(CHUNK_BYTES)
-                for worker in self.workers:
-                    if worker.up.pid == pid and worker.rank:
-                        label = b"[rank %d] " % worker.rank[0].rank
-                sys.stderr.buffer.write(b"".join(label + x + b"\n" for x in splitter.feed(chunk)))
-                sys.stderr.buffer.flush()
-                # A read that finds data waiting does not yield, and heartbeats must go on.
-                await asyncio.sleep(0)
 
     def _receive(self, worker: Worker, message: messages.Message) -> None:
         match message:

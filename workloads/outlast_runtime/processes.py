@@ -9,7 +9,6 @@ import subprocess
 import sys
 import threading
 import time
-import traceback
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import IO, NoReturn
@@ -18,6 +17,8 @@ import psutil
 
 _TIED = "OUTLAST_TIED_TO_PARENT"
 _MOST_THREADS = 512
+
+log = logging.getLogger("outlast")
 
 last_duties: list[Callable[[], None]] = []
 """What `exit_with_descendants` still does, since it skips `atexit`."""
@@ -62,7 +63,7 @@ def run_service(serve: Callable[[], Awaitable[None]], on_termination: Callable[[
         try:
             await serve()
         except Exception:
-            traceback.print_exc()
+            log.exception("cannot go on")
             exit_with_descendants(1)
         exit_with_descendants(0)
 
@@ -97,13 +98,6 @@ def exit_with_descendants(status: int) -> NoReturn:
     for duty in last_duties:
         duty()
     os._exit(status)
-
-
-def start_logging() -> logging.Logger:
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
-    logger = logging.getLogger("outlast")
-    logger.setLevel(logging.INFO)
-    return logger
 
 
 def _descendants(pid: int) -> list[psutil.Process]:

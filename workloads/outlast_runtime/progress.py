@@ -13,6 +13,7 @@ from outlast_core.output.log import CheckpointId
 from outlast_core.planning.resolved import ResolvedJob
 from outlast_core.weights.config import length_warning
 from outlast_observability.meter import StepMeter, source_names
+from outlast_runtime.log_records import fields
 
 _NOTICES_KEPT = 50
 _FRAMES_ANNOUNCED = 3
@@ -53,8 +54,9 @@ class Progress:
         self.records = RecordCounts(samples=data.samples, dropped=data.dropped, cut=data.cut)
         self.announce("DataPrepared", str(self.records), warning=bool(data.dropped or data.cut))
 
-    def announce(self, reason: str, message: str, warning: bool = False) -> None:
-        log.log(logging.WARNING if warning else logging.INFO, "%s: %s", reason, message)
+    def announce(self, reason: str, message: str, warning: bool = False, suspect: str = "") -> None:
+        level = logging.WARNING if warning else logging.INFO
+        log.log(level, message, extra=fields(reason=reason, suspect=suspect or None))
         number = self.notices[-1].number + 1 if self.notices else 1
         self.notices.append(Notice(number=number, reason=reason, message=message, warning=warning))
 

@@ -1,12 +1,12 @@
 """One rank of one attempt: forms the process group and hosts the engine."""
 
 import contextlib
+import logging
 import os
 import queue
 import socket
 import threading
 import time
-import traceback
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
@@ -34,6 +34,8 @@ from outlast_train.engine.self_test import check_arithmetic
 from outlast_train.model.export import export_model
 from outlast_train.parallel.groups import join_world
 from outlast_train.parallel.waiting import waits_for_peers
+
+log = logging.getLogger("outlast")
 
 
 class RankHost:
@@ -119,7 +121,7 @@ def run_rank(order: messages.Fork, settings: WorkerSettings, pipe: Connection) -
             device = join_world(_meet(order, host), order.rank, size, settings.gpu_index)
             train(attempt, host, device)
     except Exception as error:
-        traceback.print_exc()
+        log.exception("the rank failed")
         cause, first = diagnose(error)
         host.send(
             messages.RankFailed,
@@ -145,7 +147,7 @@ def run_self_test(order: messages.Examine, settings: WorkerSettings, pipe: Conne
             transport = probe_transport(_start_lone_communicator)
             pipe.send_bytes(messages.encode(messages.Probed(transport=transport)))
     except Exception as error:
-        traceback.print_exc()
+        log.exception("the self-test failed")
         problem = _describe(error)
     pipe.send_bytes(messages.encode(messages.Examined(number=order.number, problem=problem)))
 

@@ -5,10 +5,10 @@ one node leaves the others' workers warm.
 """
 
 import contextlib
+import logging
 import os
 import threading
 import time
-import traceback
 import uuid
 from collections import deque
 from pathlib import Path
@@ -19,6 +19,7 @@ from ray._private.node import Node
 from ray._private.parameter import RayParams
 
 from outlast_runtime import processes
+from outlast_runtime.log_relay import print_to_agent
 from outlast_runtime.ray_launch import RaySettings
 
 # Ray's minimum is 75 MiB. No tensor goes through the object store.
@@ -96,7 +97,9 @@ def main() -> None:
     try:
         (run_workers if settings.workers else run_head)(settings)
     except Exception:
-        traceback.print_exc()
+        # A head has no agent, so there this is a plain print.
+        print_to_agent(settings.log_socket)
+        logging.getLogger("outlast").exception("Ray has failed")
     processes.exit_with_descendants(1)
 
 

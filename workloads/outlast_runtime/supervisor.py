@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import json
+import logging
 import os
 import time
 import uuid
@@ -26,6 +27,7 @@ from outlast_runtime.channel import Channel
 from outlast_runtime.head_server import serving
 from outlast_runtime.http_service import host_and_port
 from outlast_runtime.log_capture import LogCapture
+from outlast_runtime.log_records import fields
 from outlast_runtime.preparation import prepare_output, unusable
 from outlast_runtime.progress import Progress
 from outlast_runtime.ray_launch import RayProcess, RaySettings, new_folder
@@ -38,7 +40,7 @@ from outlast_runtime.training_run import TrainingRun
 _NEW_STORE_PATIENCE_SECONDS = 20.0
 _POLL_SECONDS = 0.1
 
-log = processes.start_logging()
+log = logging.getLogger("outlast")
 
 
 class Supervisor:
@@ -57,7 +59,8 @@ class Supervisor:
         async with serving(self):
             with contextlib.suppress(asyncio.CancelledError):
                 await self._job
-            log.info("%s (%s): %s", *self._current_state())
+            phase, reason, message = self._current_state()
+            log.info(message, extra=fields(phase=phase, reason=reason))
             await self._terminated.wait()
 
     def terminate(self) -> None:
@@ -170,6 +173,6 @@ class Supervisor:
 
 
 if __name__ == "__main__":
-    capture = LogCapture(HEAD)
-    supervisor = Supervisor(HeadSettings.from_environment(os.environ), capture)
+    own = HeadSettings.from_environment(os.environ)
+    supervisor = Supervisor(own, LogCapture(HEAD, job=own.job_name))
     processes.run_service(supervisor.serve, on_termination=supervisor.terminate)

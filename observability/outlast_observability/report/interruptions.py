@@ -1,7 +1,6 @@
 """Why each attempt ended, and what that cost."""
 
 import math
-import re
 from bisect import bisect_left, bisect_right
 from collections import Counter
 from collections.abc import Iterable
@@ -34,7 +33,6 @@ _PLANNED = {
 }
 # These also come while training goes on, so they explain only what nothing else does.
 _LAST_RESORTS = {"SnapshotLost": "Snapshot lost", "StoreUnavailable": "Store unavailable"}
-_NAMES_A_NODE = re.compile(r"(?:lost|rank \d+ on) (\S+): ")
 
 
 class Cause(NamedTuple):
@@ -86,12 +84,9 @@ def interruptions_of(run: Run, clock: Clock) -> list[Interruption]:
     return found
 
 
-def machines_at_fault(run: Run, interruptions: Iterable[Interruption]) -> Counter[str]:
-    machines = Counter[str]()
-    for each in interruptions:
-        if each.cause.kind == "failure" and (named := _NAMES_A_NODE.match(each.cause.message)):
-            machines[run.machine_of(named[1], each.time)] += 1
-    return machines
+def machines_at_fault(interruptions: Iterable[Interruption]) -> Counter[str]:
+    notices = (each.cause.notice for each in interruptions)
+    return Counter(notice.suspect for notice in notices if notice and notice.suspect)
 
 
 def _identity(run: Run, row: int) -> tuple[float, float]:

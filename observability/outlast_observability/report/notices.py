@@ -1,22 +1,16 @@
 """What a job's heads announced, as far as their stored logs still hold it."""
 
-import contextlib
-import re
-from collections.abc import Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from datetime import datetime
 from typing import NamedTuple
 
+from outlast_api.log_lines import LogLine
 from outlast_api.redaction import redact
 from outlast_core import storage
-from outlast_core.output.logs import Source
+from outlast_core.output.logs import Choice, StoredLogs
 
 _LONGEST_MESSAGE = 400
-# After the two times: "WARNING NodeLost: lost …", or a head's last word, "INFO Failed (Why): …".
-_LINE = re.compile(
-    rb"\n(\S+Z) [\d-]+ [\d:,]+ (INFO|WARNING) "
-    rb"(?:(Succeeded|Suspended|Failed) \((\w+)\)|([A-Z][A-Za-z]+)): (.*)"
-)
+# Spares decoding the other lines. Within a message, the quotes would be escaped.
+_HAS_REASON = b'"reason":'
 
 
 class Notice(NamedTuple):
@@ -26,11 +20,13 @@ class Notice(NamedTuple):
     warning: bool = False
     ending: str = ""
     """The phase in which the head ended, if this is its last word."""
+    suspect: str = ""
+    """The machine that a failure is held against."""
 
 
-def read_notices(output: str, stored: Mapping[Source, Iterable[int]]) -> list[Notice]:
-    heads = [source for source in stored if source.role == "head"]
-    parts = [head.uri(output, part) for head in heads for part in stored[head]]
+def read_notices(output: str) -> list[Notice]:
+    heads = StoredLogs(output, Choice(role="head")).sizes()
+    parts = [head.uri(output, part) for head, sizes in heads.items() for part in sizes]
     with ThreadPoolExecutor(32) as pool:
         return sorted(notice for found in pool.map(_notices_in, parts) for notice in found)
 
@@ -41,18 +37,20 @@ def _notices_in(uri: str) -> list[Notice]:
     except FileNotFoundError:
         # A running head deletes its oldest parts.
         return []
-    found = []
-    for match in _LINE.finditer(b"\n" + content):
-        stamp, level, ending, why, reason, text = (
-            group.decode(errors="replace") for group in match.groups(b"")
-        )
-        if why == "Superseded":
-            # The last word of a replaced head comes amid those of the new one, and ends nothing.
-            continue
-        # Before it is cut, since half a secret is not recognised.
-        text = redact(text)
-        text = text if len(text) <= _LONGEST_MESSAGE else f"{text[:_LONGEST_MESSAGE]}…"
-        with contextlib.suppress(ValueError):
-            at = datetime.fromisoformat(stamp).timestamp()
-            found.append(Notice(at, reason or why, text, level == "WARNING", ending))
-    return found
+    lines = (LogLine.decode(line) for line in content.split(b"\n") if _HAS_REASON in line)
+    # The last word of a replaced head comes amid those of the new one, and ends nothing.
+    return [
+        _notice(line, line.reason)
+        for line in lines
+        if line and line.reason and line.reason != "Superseded"
+    ]
+
+
+def _notice(line: LogLine, reason: str) -> Notice:
+    # Before it is cut, since half a secret is not recognised.
+    text = redact(line.message).partition("\n")[0]
+    text = text if len(text) <= _LONGEST_MESSAGE else f"{text[:_LONGEST_MESSAGE]}…"
+    warning = line.level == "warning"
+    return Notice(
+        line.time.timestamp(), reason, text, warning, line.phase or "", line.suspect or ""
+    )

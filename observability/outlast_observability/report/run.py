@@ -2,51 +2,31 @@
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import override
 
 import numpy as np
 from numpy.typing import NDArray
 
 from outlast_api.errors import InputError
-from outlast_core import storage
-from outlast_core.output.log import Claim, Entry, Rollback, RunLog
-from outlast_core.output.logs import Source, StoredLogs
+from outlast_core.output.checks import check_is_output
+from outlast_core.output.history import in_force
+from outlast_core.output.log import Claim, Rollback, RunLog
 from outlast_observability.report.notices import Notice, read_notices
-from outlast_observability.report.steps import Steps, attempts_in, in_force, read_steps
-
-
-class WholeLog(RunLog):
-    """Also keeps the entries that later ones have overruled."""
-
-    def __init__(self, output: str) -> None:
-        self.entries: list[Entry] = []
-        super().__init__(output)
-
-    @override
-    def _apply(self, entry: Entry) -> None:
-        self.entries.append(entry)
-        super()._apply(entry)
-
-    def events[T](self, kind: type[T]) -> list[tuple[float, T]]:
-        return [(each.time, each.event) for each in self.entries if isinstance(each.event, kind)]
-
-    def times(self, kind: type) -> list[float]:
-        return [at for at, _ in self.events(kind)]
+from outlast_observability.report.steps import Steps, attempts_in, read_steps
 
 
 @dataclass(frozen=True)
 class Run:
-    log: WholeLog
+    log: RunLog
     taken: Steps
     """By all attempts."""
     notices: list[Notice]
-    sources: list[Source]
-    """Each start of a head or a node that has left a log, oldest first."""
 
     @cached_property
     def kept(self) -> NDArray[np.bool]:
         """Which of `taken` are in force."""
-        return in_force(self.taken)
+        marks = np.zeros(len(self.taken), bool)
+        marks[in_force(self.taken["step"].tolist())] = True
+        return marks
 
     @cached_property
     def steps(self) -> Steps:
@@ -73,38 +53,18 @@ class Run:
         endings = (each for each in reversed(self.notices) if each.ending)
         return next((each for each in endings if each.time >= claimed), None)
 
-    def machine_of(self, node: str, time: float) -> str:
-        """Where a node ran then. A pod's name can come back on another machine."""
-        starts = (s for s in reversed(self.sources) if s.started.timestamp() <= time)
-        return next((s.machine for s in starts if s.name == node), "") or node
-
 
 def read_run(output: str) -> Run:
-    if why := _why_no_output(output):
-        raise InputError(f"{output} is not a job's output: {why}")
+    check_is_output(output)
     # A running job goes on meanwhile. In this order, whatever explains a step is read after it.
     taken = read_steps(output)
-    try:
-        log = WholeLog(output)
-    except InputError as error:
-        raise InputError(str(error).removeprefix("spec.output: ")) from None
+    log = RunLog(output, field="", whole=True)
     if not log.creation:
         raise InputError(f"{output} is not a job's output: its log/ describes no job")
     if log.finished:
         # It may have finished just now.
         taken = taken if _reaches(taken, log.job.training.steps) else read_steps(output)
-    stored = StoredLogs(output).sizes()
-    return Run(log, taken, read_notices(output, stored), sorted(stored))
-
-
-def _why_no_output(output: str) -> str | None:
-    files, path = storage.locate(output)
-    with storage.reaching(output):
-        if storage.is_local(output) and files.isfile(path):
-            return "it is a file"
-        if storage.names(storage.join(output, "log")):
-            return None
-        return "it has no log/" if files.exists(path) else "it does not exist"
+    return Run(log, taken, read_notices(output))
 
 
 def _reaches(taken: Steps, step: int) -> bool:

@@ -79,7 +79,7 @@ class Summary:
 
     @cached_property
     def machines(self) -> list[tuple[str, int]]:
-        return machines_at_fault(self.run, self.interruptions).most_common()
+        return machines_at_fault(self.interruptions).most_common()
 
     @cached_property
     def warnings(self) -> list[Notice]:

@@ -1,8 +1,9 @@
 """Writes the output that a job would leave, at chosen times and with no training."""
 
-import logging
+import re
 from datetime import UTC, datetime
 
+from outlast_api.log_lines import LogLine
 from outlast_api.validation import parse_job
 from outlast_core import storage
 from outlast_core.attempt import StepResult
@@ -19,6 +20,7 @@ from tests.jobs import small_job
 
 START = 1_800_000_000.0
 STEP_TOKENS = 1000
+_NOTICE = re.compile(r"(?:(\w+) \((\w+)\): |(\w+): )?(.*)", re.DOTALL)
 
 
 class Script:
@@ -45,10 +47,6 @@ class Script:
         self._lines = self._logs[Source(datetime.fromtimestamp(self.now, UTC), HEAD)] = []
         return self._append(Claim(epoch=self.epoch))
 
-    def start_node(self, name, machine):
-        self._logs[Source(datetime.fromtimestamp(self.now, UTC), name, machine)] = []
-        return self
-
     def launch(self, nodes=3, after=None):
         self.attempt, self.nodes = self.attempt + 1, nodes
         self.step = self.step if after is None else after
@@ -70,17 +68,19 @@ class Script:
             self._writers[-1].add(result, self.attempt, self.nodes, layout)
         return self
 
-    def say(self, text, level=logging.INFO):
-        at = datetime.fromtimestamp(self.now, UTC)
-        stamps = f"{at:%Y-%m-%dT%H:%M:%S.%fZ} {at:%Y-%m-%d %H:%M:%S},000"
-        self._lines.append(f"{stamps} {logging.getLevelName(level)} {text}\n")
+    def say(self, text, **fields):
+        """Takes a notice as `outlast logs` shows it."""
+        phase, why, reason, message = _NOTICE.fullmatch(text).groups()
+        own = {"node": HEAD, "attempt": self.attempt, "phase": phase, "reason": why or reason}
+        self._lines.append(LogLine(time=self.now, message=message, **own, **fields).encode())
         return self
 
-    def warn(self, text):
-        return self.say(text, logging.WARNING)
+    def warn(self, text, **fields):
+        return self.say(text, level="warning", **fields)
 
-    def lose(self, node="node-3"):
-        return self.warn(f"NodeLost: lost {node}: its connection closed").wait(0.001)
+    def lose(self, node="node-3", machine=None):
+        text = f"NodeLost: lost {node}: its connection closed"
+        return self.warn(text, suspect=machine or node).wait(0.001)
 
     def commit(self, **experience):
         checkpoint = CheckpointId(self.epoch, self.attempt, self.step)
@@ -101,7 +101,7 @@ class Script:
         for writer in self._writers:
             writer.flush()
         for source, lines in self._logs.items() if logs else ():
-            storage.write(source.uri(self.output, 0), "".join(lines).encode())
+            storage.write(source.uri(self.output, 0), b"".join(lines))
         return self.output
 
     def summary(self, logs=True):

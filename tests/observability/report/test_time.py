@@ -94,7 +94,7 @@ def test_the_time_of_missing_steps_is_not_blamed_on_anything(tmp_path):
 def test_failures_are_counted_against_the_machine_that_a_pod_was_on(tmp_path):
     script = Script(tmp_path).claim()
     for machine in "gpu-a", "gpu-b", "gpu-b":
-        script.start_node("worker-1", machine).launch().train(5).lose("worker-1").wait(1)
+        script.launch().train(5).lose("worker-1", machine).wait(1)
     assert script.summary().machines == [("gpu-b", 2), ("gpu-a", 1)]
 
 

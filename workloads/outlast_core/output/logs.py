@@ -5,11 +5,11 @@ import heapq
 import re
 import threading
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
-from datetime import UTC, datetime
+from collections.abc import Iterable, Iterator
+from datetime import datetime
 from typing import Literal, NamedTuple
 
+from outlast_api.log_lines import LogLine
 from outlast_core import storage
 
 PART_BYTES = 512 * 2**10
@@ -20,7 +20,7 @@ GAP = "[lines are missing here: they were too old to keep, or the store was down
 
 Role = Literal["head", "worker"]
 
-_FILE = re.compile(r"(\d{8}T\d{6}\.\d{6}Z)_([^_]+)_([^_]*)_(\d+)\.log")
+_FILE = re.compile(r"(\d{8}T\d{6}\.\d{6}Z)_([^_]+)_([^_]*)_(\d+)\.jsonl")
 _LONGEST_NAME = 80
 
 
@@ -41,7 +41,7 @@ class Source(NamedTuple):
 
     def uri(self, output: str, part: int) -> str:
         names = _plain(self.name), _plain(self.machine)
-        file = "_".join([f"{self.started:%Y%m%dT%H%M%S.%fZ}", *names, f"{part:06d}.log"])
+        file = "_".join([f"{self.started:%Y%m%dT%H%M%S.%fZ}", *names, f"{part:06d}.jsonl"])
         return storage.join(output, "logs", file)
 
 
@@ -49,16 +49,28 @@ def _plain(name: str) -> str:
     return re.sub(r"[^A-Za-z0-9.-]", "-", name[:_LONGEST_NAME])
 
 
-def chosen(node: str | None, role: Role | None) -> Callable[[Source], bool]:
-    return lambda source: role in (None, source.role) and (not node or source.answers_to(node))
+class Choice(NamedTuple):
+    """Which lines a reader wants."""
+
+    node: str | None = None
+    role: Role | None = None
+    attempt: int | None = None
+    rank: int | None = None
+    since: datetime | None = None
+    """Leaves out the heads and nodes that started before."""
+
+    def has_source(self, source: Source) -> bool:
+        return (
+            self.role in (None, source.role)
+            and (not self.node or source.answers_to(self.node))
+            and (not self.since or source.started >= self.since)
+        )
+
+    def has_line(self, line: LogLine) -> bool:
+        return self.attempt in (None, line.attempt) and self.rank in (None, line.rank)
 
 
-@dataclass(frozen=True)
-class LogLine:
-    time: datetime
-    source: str
-    """`head`, or the name of a node: on Kubernetes, that of its pod."""
-    text: str
+EVERYTHING = Choice()
 
 
 class LogWriter:
@@ -75,8 +87,8 @@ class LogWriter:
         self._stored: list[int] = []
         self._lock = threading.Lock()
 
-    def add(self, text: str) -> None:
-        line = f"{datetime.now(UTC):%Y-%m-%dT%H:%M:%S.%fZ} {text}\n".encode(errors="replace")
+    def add(self, line: bytes) -> None:
+        """Takes an encoded line."""
         with self._lock:
             if len(self._open) + len(line) > PART_BYTES:
                 self._number, self._open = self._number + 1, bytearray()
@@ -103,8 +115,8 @@ class LogWriter:
 class StoredLogs:
     """Each `read` gives the lines that have been stored since the one before."""
 
-    def __init__(self, output: str, wanted: Callable[[Source], bool] = lambda _: True) -> None:
-        self._output, self._wanted = output, wanted
+    def __init__(self, output: str, choice: Choice = EVERYTHING) -> None:
+        self._output, self._choice = output, choice
         self._sizes_read: dict[Source, dict[int, int]] = {}
 
     def sizes(self) -> dict[Source, dict[int, int]]:
@@ -117,7 +129,7 @@ class StoredLogs:
                 if match := _FILE.fullmatch(entry["name"].rpartition("/")[2]):
                     source = Source(datetime.fromisoformat(match[1]), match[2], match[3])
                     found.setdefault(source, {})[int(match[4])] = entry["size"]
-        return {source: parts for source, parts in found.items() if self._wanted(source)}
+        return {source: parts for source, parts in found.items() if self._choice.has_source(source)}
 
     def read(self, tail: int | None = None) -> Iterator[LogLine]:
         """With `tail`, only that many last lines, for which only the last parts are read."""
@@ -148,20 +160,12 @@ class StoredLogs:
         except FileNotFoundError:
             return []
         read[part] = start + len(content)
-        lines = parse_lines(content, source.name)
+        lines = list(filter(None, map(LogLine.decode, content.splitlines())))
+        kept = list(filter(self._choice.has_line, lines))
         if lines and part and not start and part - 1 not in read:
-            lines.insert(0, LogLine(lines[0].time, source.name, GAP))
-        return lines
-
-
-def parse_lines(content: bytes, source: str) -> list[LogLine]:
-    """Lines that start with their time, as stored here and as Kubernetes gives them."""
-    lines = []
-    for line in content.decode(errors="replace").split("\n"):
-        stamp, _, text = line.partition(" ")
-        with contextlib.suppress(ValueError):
-            lines.append(LogLine(datetime.fromisoformat(stamp).astimezone(UTC), source, text))
-    return lines
+            time, job = lines[0].time, lines[0].job
+            kept.insert(0, LogLine(time=time, job=job, node=lines[0].node, message=GAP))
+        return kept
 
 
 def in_order(logs: Iterable[Iterable[LogLine]], tail: int | None = None) -> Iterator[LogLine]:

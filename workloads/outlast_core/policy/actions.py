@@ -114,6 +114,8 @@ class Announce:
     reason: str
     message: str
     warning: bool = False
+    suspect: str = ""
+    """The machine that a failure is held against."""
 
 
 NodeAction = Launch | AskToSave | Abort | Examine | Keep | Copy | Upload | Release

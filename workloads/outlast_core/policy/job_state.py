@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from outlast_core.planning.devices import Device
 from outlast_core.planning.planner import Plan
-from outlast_core.policy.actions import Abort, Outbox
+from outlast_core.policy.actions import Abort, Announce, Outbox
 from outlast_core.policy.intervals import Intervals
 from outlast_core.policy.keeper import Keeper
 from outlast_core.policy.layouts import Layouts
@@ -74,7 +74,7 @@ class JobState:
         self.end_attempt(stack_of)
         self.timesheet.failed(cause, self.now, machine)
         self.outbox.show("Recovering", reason, message)
-        self.outbox.warn(reason, message)
+        self.outbox.add(Announce(reason, message, warning=True, suspect=machine))
 
     def fail(self, reason: str, message: str) -> None:
         """Takes effect once the newest snapshot is stored, or has had its time for that."""
