@@ -1,0 +1,1 @@
+"""TensorBoard and Weights & Biases. Both follow the stored history, which is their queue."""
