@@ -1,0 +1,16 @@
+{{- $wanted := .Values.monitoring.dashboards -}}
+{{- if $wanted.enabled }}
+{{- /* Read as files, since Grafana's legends look like templates. */ -}}
+{{- range $path, $_ := .Files.Glob "dashboards/*.json" }}
+---
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  name: {{ base $path | trimSuffix ".json" }}-dashboard
+  namespace: {{ $wanted.namespace | default $.Release.Namespace | quote }}
+  labels: {{ merge (dict) ($wanted.labels | default dict) (include "outlast.labels" $ | fromYaml) | toJson }}
+  annotations: {{ $wanted.annotations | default dict | toJson }}
+data:
+  {{ base $path }}: {{ $.Files.Get $path | quote }}
+{{- end }}
+{{- end }}
