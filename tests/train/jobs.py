@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
+import pytest
 import safetensors.torch
 import torch
 import torch.distributed as dist
@@ -17,7 +18,7 @@ from outlast_api.architecture import Architecture
 from outlast_api.training_spec import Optimizer, Schedule
 from outlast_core.attempt import Attempt, Vitals, Wishes
 from outlast_core.data.batch import Batch
-from outlast_core.data.prepared import PreparedData
+from outlast_core.data.prepared import PreparedData, PreparedSource
 from outlast_core.output.manifest import Manifest, rank_file_name
 from outlast_core.planning.layout import Layout
 from outlast_core.planning.resolved import ResolvedJob, ResolvedTraining
@@ -29,9 +30,10 @@ MODEL = Architecture(
     layers=3, hidden_size=32, heads=4, kv_heads=2, ffn_size=55, vocab_size=101, init_std=0.05
 )
 LENGTH = 13
+SOURCES = 3
 
 
-def make_job(model=MODEL, masked=False, tokenizer=None, length=LENGTH, **training):
+def make_job(model=MODEL, masked=False, tokenizer=None, length=LENGTH, sources=SOURCES, **training):
     defaults = {
         "steps": 20,
         "global_batch_size": 7,
@@ -45,7 +47,10 @@ def make_job(model=MODEL, masked=False, tokenizer=None, length=LENGTH, **trainin
         "validation_samples": 9,
     }
     data = PreparedData.model_construct(
-        sequence_length=length, mask_between_documents=masked, tokenizer=tokenizer
+        sequence_length=length,
+        mask_between_documents=masked,
+        tokenizer=tokenizer,
+        sources=[PreparedSource(field=f"sources[{n}]", shards=[]) for n in range(sources)],
     )
     return ResolvedJob(model=model, data=data, training=ResolvedTraining(**defaults | training))
 
@@ -79,7 +84,7 @@ class Counting:
         weights = random.random(self.length) < (1.0, 0.1, 0.6, 0.0)[row % 4]
         starts = (random.random(self.length) < 0.2) | (places == 0)
         positions = places - np.maximum.accumulate(places * starts)
-        sample_id = np.array([0, step * 1000 + row])
+        sample_id = np.array([(step + row) % SOURCES, step * 1000 + row])
         return ids[:-1], ids[1:], weights.astype(np.float32), positions, starts.cumsum(), sample_id
 
 
@@ -200,6 +205,14 @@ def assert_equal_states(checkpoint, other):
     torch.testing.assert_close(whole_state(checkpoint), whole_state(other), rtol=0, atol=0)
 
 
+def assert_same_details(ours, theirs, tolerance):
+    # One source or one layer averages less rounding away than the whole does.
+    for field_name, whole in (("source_losses", ours.loss), ("layer_grad_norms", ours.grad_norm)):
+        found, expected = (getattr(each.details, field_name) for each in (ours, theirs))
+        close = pytest.approx(expected, rel=3 * tolerance, abs=tolerance * whole)
+        assert found == close, f"the results differ in {field_name}: {found}, {expected}"
+
+
 def assert_same_result(results, reference, tolerance=1e-4):
     """The project's "same result", for each of `results` and the reference's step of its number."""
     assert results
@@ -209,6 +222,7 @@ def assert_same_result(results, reference, tolerance=1e-4):
         for exact in ("sample_digest", "learning_rate", "step_tokens", "total_tokens"):
             assert getattr(ours, exact) == getattr(theirs, exact), exact
         errors += [ours.loss / theirs.loss - 1, ours.grad_norm / theirs.grad_norm - 1]
+        assert_same_details(ours, theirs, tolerance)
         if theirs.validation_loss is not None:
             errors.append(ours.validation_loss / theirs.validation_loss - 1)
     worst = np.abs(errors).max()

@@ -5,6 +5,7 @@ import re
 import tempfile
 import threading
 import time
+import warnings
 from logging.handlers import BufferingHandler
 from pathlib import Path
 
@@ -19,6 +20,7 @@ from outlast_train.parallel.waiting import waiting, waits_for_peers
 from tests.train.jobs import (
     MODEL,
     ONE_PROCESS,
+    Counting,
     assert_equal_states,
     assert_same_result,
     make_job,
@@ -29,6 +31,7 @@ from tests.train.jobs import (
 )
 from tests.train.ranks import on_ranks
 from tests.train.test_kernels import assert_same_function
+from tests.train.tuning import Chats, make_tuning_job, tune
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")]
 
@@ -58,6 +61,40 @@ def test_gpus_give_the_result_of_the_cpu(shm_path, layout, precision, tolerance,
     theirs = run(shm_path, job, ONE_PROCESS).results
     job = make_job(WIDE, masked, steps=8, length=64, learning_rate=3e-4, precision=precision)
     assert_same_result(run_on_gpus(shm_path, job, layout).results, theirs, tolerance)
+
+
+def noting_waits(attempt, host, batches, device):
+    """Notes, for each step, the files whose lines made the host wait for the GPU."""
+
+    def step_done(result):
+        host.results.append(result)
+        waits = [each for each in heard if "synchronizing CUDA operation" in str(each.message)]
+        host.waits.append([Path(each.filename).name for each in waits])
+        heard.clear()
+
+    host.waits, host.step_done = [], step_done
+    with warnings.catch_warnings(record=True) as heard:
+        warnings.simplefilter("always")
+        torch.cuda.set_sync_debug_mode("warn")
+        on_own_gpu(attempt, host, batches, device)
+    del host.step_done
+    return host
+
+
+@pytest.mark.parametrize("objective", ["pretrain", "sft", "dpo"])
+def test_details_cost_no_wait_for_the_gpu_and_are_those_of_the_cpu(shm_path, objective):
+    job = make_tuning_job(objective, WIDE, steps=5, learning_rate=2e-5)
+    data = Counting(length=job.data.sequence_length) if objective == "pretrain" else Chats(job)
+    ours = tune(shm_path / "gpu", job, make_layout(), None, data, noting_waits, device="cuda")
+    (host,) = ours.hosts
+    # The first step loads the weights, and the last validates. The reduction is in audit.py.
+    assert host.waits[1:-1] == [["audit.py"]] * 3
+    theirs = tune(shm_path / "cpu", job, ONE_PROCESS, None, data)
+    assert_same_result(ours.results, theirs.results)
+    assert all(len(result.details.source_losses) > 1 for result in ours.results)
+    timed = {phase for result in ours.results for phase in result.details.phase_seconds}
+    assert timed >= {"data", "passes", "reduce", "snapshot", "update"}
+    assert host.vitals.memory_bytes > 16 * WIDE.layers * 3 * WIDE.hidden_size * WIDE.ffn_size
 
 
 def with_warnings(attempt, host, batches, device):

@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 
 from outlast_core.attempt import Attempt, NumericsError, Wishes
 from outlast_train.engine import loop
+from outlast_train.engine.norms import GradientNorms
 from outlast_train.engine.share import Share
 from outlast_train.engine.totals import reduce_step
 from outlast_train.parallel.pipeline import BACKWARD, FORWARD, one_forward_one_backward
@@ -50,7 +51,8 @@ def norm_of_norm_weights(tp):
         for name, weight in stage.masters.weights.items()
     }
     loss = torch.zeros((), dtype=torch.float64)
-    return reduce_step(stage, loss, gradients, Share([], targets=1), Wishes()).grad_norm
+    share = Share([], targets=1)
+    return reduce_step(stage, GradientNorms(stage), loss, gradients, share, Wishes()).grad_norm
 
 
 @pytest.mark.parametrize("tp", [1, 2, 4])
@@ -142,6 +144,7 @@ class Weightless(Counting):
 def test_a_step_with_no_targets_has_no_loss(tmp_path):
     (result,) = run(tmp_path, make_job(steps=1), ONE_PROCESS, batches=Weightless()).results
     assert (result.loss, result.grad_norm, result.step_tokens) == (0, 0, 0)
+    assert result.details.source_losses == {}
 
 
 @dataclass(frozen=True)

@@ -16,6 +16,7 @@ from tests.train.jobs import (
     Counting,
     StoringHost,
     assert_equal_states,
+    assert_same_result,
     make_job,
     make_layout,
     run,
@@ -198,6 +199,7 @@ def test_a_true_outlier_is_computed_again_and_changes_no_result(tmp_path, layout
     assert {host.passes for host in plain.hosts} == {3}
     assert {(host.passes, host.step) for host in doubted.hosts} == {(4, 3)}
     assert_equal_states(doubted.last, plain.last)
+    assert_same_result(doubted.results, plain.results, tolerance=1e-12)
     assert len({host.pieces[-1].lineage for host in plain.hosts}) == 1
     assert plain.hosts[0].pieces[-1].lineage != doubted.hosts[0].pieces[-1].lineage
 

@@ -10,7 +10,7 @@ from typing import cast
 import torch
 from torch import Tensor
 
-from outlast_core.attempt import Attempt, Host, StepResult, Wishes
+from outlast_core.attempt import Attempt, Host, StepDetails, StepResult, Wishes
 from outlast_core.data.batch import Batches
 from outlast_core.data.batches import is_remote, open_batches
 from outlast_core.data.chat.stored import open_samples
@@ -19,6 +19,7 @@ from outlast_core.planning.resolved import ResolvedJob, ResolvedTraining
 from outlast_train.engine.allocator import keep_freed_memory
 from outlast_train.engine.feed import Feed
 from outlast_train.engine.guard import Guard
+from outlast_train.engine.norms import GradientNorms
 from outlast_train.engine.optimizer import AdamW
 from outlast_train.engine.reference import Reference
 from outlast_train.engine.reference_pass import complete_reference
@@ -26,6 +27,7 @@ from outlast_train.engine.row_reader import RowReader
 from outlast_train.engine.sample_reader import SampleReader
 from outlast_train.engine.share import Reader
 from outlast_train.engine.start import Progress, fill_state
+from outlast_train.engine.timing import PhaseClock
 from outlast_train.engine.totals import (
     Tally,
     Totals,
@@ -34,7 +36,7 @@ from outlast_train.engine.totals import (
     speaks_for_replica,
     tally_of,
 )
-from outlast_train.engine.vitals import watch_layers
+from outlast_train.engine.vitals import MemoryGauge, watch_layers
 from outlast_train.model.decoder import DTYPES, Objective
 from outlast_train.objectives.dpo import dpo_loss
 from outlast_train.objectives.pretrain import pretrain_loss
@@ -79,12 +81,18 @@ def train(
         closing(Snapshots(stage, optimizer.state(), host)) as snapshots,
     ):
         guard = Guard(stage, attempt.usual_grad_norm)
-        steps = _Steps(training, _objective(job), stage, optimizer, feed, snapshots, guard, host)
+        norms, clock = GradientNorms(stage), PhaseClock(device)
+        steps = _Steps(
+            training, _objective(job), stage, optimizer, feed, snapshots, guard, norms, clock, host
+        )
+        memory = MemoryGauge(host.vitals, device)
         while progress.step < training.steps and not stopped:
             progress, wishes = steps.take(progress)
+            memory.read()
             if wishes.stop:
                 break
             if wishes.save and not wishes.no_room and progress.step < training.steps:
+                clock.enter("snapshot")
                 snapshots.start(progress.step, progress.total_tokens, last=False)
         snapshots.start(progress.step, progress.total_tokens, last=True)
         snapshots.wait_until_done()
@@ -123,6 +131,8 @@ class _Steps:
     feed: Feed
     snapshots: Snapshots
     guard: Guard
+    norms: GradientNorms
+    clock: PhaseClock
     host: Host
 
     def take(self, before: Progress) -> tuple[Progress, Wishes]:
@@ -133,6 +143,9 @@ class _Steps:
         validation = self._validate() if due and self.feed.validation_size else {}
         targets = round(totals.tally.targets)
         progress = Progress(step, before.total_tokens + targets)
+        # This closes the step's last phase. The report counts with the next step's update.
+        self.clock.enter("update")
+        seconds = self.clock.take_seconds()
         if torch.distributed.get_rank() == 0:
             result = StepResult(
                 step=step,
@@ -145,24 +158,34 @@ class _Steps:
                 sample_digest=totals.digest,
                 reward_margin=totals.tally.reward_margin(self.training.beta),
                 reward_accuracy=totals.tally.reward_accuracy,
+                details=StepDetails(
+                    source_losses=totals.source_losses,
+                    layer_grad_norms=totals.layer_grad_norms,
+                    phase_seconds=seconds,
+                ),
                 **validation,
             )
             self.host.step_done(result)
         return progress, totals.wishes
 
     def _learn(self, step: int, learning_rate: float) -> Totals:
+        self.clock.enter("data")
         share = self.feed.training(step)
         # The host is asked once, even if the step is computed twice.
         wishes = cache(self._wishes)
 
         def compute() -> tuple[dict[str, Tensor], Totals]:
+            self.clock.enter("passes")
             loss = run_passes(self.stage, share.micro_batches, self.objective)
+            self.clock.enter("reduce")
             gradients = self.stage.take_gradients()
-            return gradients, reduce_step(self.stage, loss, gradients, share, wishes())
+            return gradients, reduce_step(self.stage, self.norms, loss, gradients, share, wishes())
 
         gradients, totals = self.guard.trusted(step, compute)
         excess = (totals.grad_norm + _CLIP_EPSILON) / self.training.optimizer.gradient_clip
+        self.clock.enter("snapshot")
         self.snapshots.wait_for_copy()
+        self.clock.enter("update")
         # The gradients are still sums, so one division both averages and clips them.
         divisor = totals.tally.terms * max(excess, 1.0)
         self.optimizer.update(gradients, step, learning_rate, divisor)
@@ -176,6 +199,7 @@ class _Steps:
 
     @torch.no_grad()
     def _validate(self) -> dict[str, float | None]:
+        self.clock.enter("validation")
         stage, sums = self.stage, []
         for share in self.feed.validation():
             loss = run_passes(stage, share.micro_batches, self.objective)

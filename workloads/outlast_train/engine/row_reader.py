@@ -9,6 +9,7 @@ import torch
 from outlast_core.data.batch import Batch, Batches
 from outlast_core.planning.resolved import ResolvedJob
 from outlast_train.engine.share import HostShare, Share, digest_of
+from outlast_train.engine.sources import split_by_source
 from outlast_train.model.micro_batch import MicroBatch, micro_batch
 from outlast_train.parallel.stage import Stage
 
@@ -25,7 +26,13 @@ class RowReader:
 
     def training(self, batch: int) -> HostShare:
         own = self._own(range(self.job.training.global_batch_size))
-        return partial(self._share, self.batches.training(batch, own), own) if own else self._blank
+        rows = self.batches.training(batch, own) if own else None
+        share = partial(self._share, rows, own) if rows else self._blank
+        if (count := len(self.job.data.sources)) < 2:
+            return share
+        sources = rows.sample_ids[:, 0] if rows else np.zeros(0, np.int64)
+        targets = rows.weights.sum(1, np.float64) if rows else np.zeros(0)
+        return lambda: split_by_source(share(), count, sources, targets)
 
     def validation(self, rows: range) -> HostShare:
         own = self._own(rows)

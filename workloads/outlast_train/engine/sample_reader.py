@@ -14,6 +14,7 @@ from outlast_core.planning.workload import CPU_ROW_TOKENS
 from outlast_train.engine.packing import Document, documents_of, pack, size_of, spread
 from outlast_train.engine.reference import Reference
 from outlast_train.engine.share import HostShare, Share, digest_of
+from outlast_train.engine.sources import split_by_source
 from outlast_train.model.micro_batch import on_device
 from outlast_train.parallel.stage import Stage
 
@@ -58,13 +59,22 @@ class SampleReader:
         own = [ids[place] for place in places]
         samples = source.read(own) if own else []
         digest = digest_of(zip(places, map(_contents, own, samples, strict=True), strict=True))
-        targets = sum(int(each.is_target.sum()) for sample in samples for each in sample)
+        targets = [sum(int(each.is_target.sum()) for each in sample) for sample in samples]
         documents = [documents_of(sample) for sample in samples]
-        return partial(self._share, documents, log_odds, places, targets, digest)
+        rows = self._rows([size_of(sample) for sample in documents])
+        share = partial(self._share, documents, rows, log_odds, places, sum(targets), digest)
+        if held_out or (count := len(self.job.data.sources)) < 2:
+            return share
+        packed = [index for row in rows for index in row]
+        sources = np.array([own[index][0] for index in packed], np.int64)
+        if log_odds is None:
+            sources = sources.repeat([targets[index] for index in packed])
+        return lambda: split_by_source(share(), count, sources, np.ones(len(sources)))
 
     def _share(
         self,
         samples: list[list[Document]],
+        rows: list[list[int]],
         log_odds: NDArray[np.float64] | None,
         places: list[int],
         targets: int,
@@ -72,7 +82,7 @@ class SampleReader:
     ) -> Share:
         tp, device = self.stage.layout.tp, self.stage.device
         micro_batches, pair_places = [], []
-        for row in self._rows([size_of(sample) for sample in samples]):
+        for row in rows:
             reference = None
             if log_odds is not None:
                 in_batch = [places[index] for index in row]

@@ -15,6 +15,20 @@ DIGEST_MODULUS = 2**53
 
 
 @dataclass(frozen=True)
+class BySource:
+    known: Tensor
+    """A zero for each source, and then each one's targets, or pairs."""
+    sources: Tensor
+    """That of each run."""
+    runs: Tensor
+    """The micro-batches' `log_likelihoods`, with a row for each run."""
+
+    def sums(self) -> Tensor:
+        """`known`, with each source's summed loss in place of its zero."""
+        return self.known.index_add(0, self.sources, self.runs.sum(1), alpha=-1)
+
+
+@dataclass(frozen=True)
 class Share:
     micro_batches: list[MicroBatch]
     """At least one: a replica with no rows must still join a pass's collectives."""
@@ -22,6 +36,8 @@ class Share:
     digest: int = 0
     pair_places: Sequence[int] = ()
     """For each pair of the micro-batches, its place in the batch."""
+    by_source: BySource | None = None
+    """For the training batches of a job with several sources."""
 
     def gains(self, device: torch.device) -> Tensor:
         """Of those pairs, once the last stage has computed them."""

@@ -1,7 +1,9 @@
 """The one job-wide reduction of a step."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
@@ -9,10 +11,10 @@ import torch
 from torch import Tensor
 
 from outlast_core.attempt import CorruptionError, Wishes
+from outlast_train.engine.norms import GradientNorms
 from outlast_train.engine.share import DIGEST_MODULUS, Share
 from outlast_train.model.micro_batch import on_device
 from outlast_train.parallel.audit import Books
-from outlast_train.parallel.pieces import is_original
 from outlast_train.parallel.stage import Stage
 
 # A digest travels as two halves, whose sums fp64 holds exactly.
@@ -60,6 +62,8 @@ class Totals:
     """Whether the step's collectives delivered what they were given."""
     own: Tensor
     """This rank's loss, the squared norm of its gradients, and its `Books`."""
+    layer_grad_norms: dict[str, float]
+    source_losses: dict[int, float]
 
     @property
     def finite(self) -> bool:
@@ -67,17 +71,25 @@ class Totals:
 
 
 def reduce_step(
-    stage: Stage, loss: Tensor, gradients: dict[str, Tensor], share: Share, wishes: Wishes
+    stage: Stage,
+    norms: GradientNorms,
+    loss: Tensor,
+    gradients: dict[str, Tensor],
+    share: Share,
+    wishes: Wishes,
 ) -> Totals:
     counts = speaks_for_replica(stage)
-    measured = torch.stack([loss * counts, _squared_norm(stage, gradients)])
-    own = torch.cat([measured, stage.audit.close_books()])
+    whole, by_layer = norms.squared(gradients)
+    own = torch.cat([torch.stack([loss * counts, whole]), stage.audit.close_books()])
     digest = divmod(share.digest * counts, _HALF)
-    known = own.new_tensor([*digest, wishes.save, wishes.stop, wishes.no_room])
-    counted = tally_of(share, stage.device) * counts
-    sums = stage.audit.sum_over_ranks(torch.cat([counted, known, own]))
-    tally = Tally(*sums[: len(counted)])
-    high, low, save, stop, no_room, total, squares, *books = sums[len(counted) :]
+    known = np.array([*digest, wishes.save, wishes.stop, wishes.no_room], np.float64)
+    parts = [tally_of(share, stage.device) * counts, on_device(known, stage.device), own, by_layer]
+    if share.by_source:
+        parts.append(share.by_source.sums() * counts)
+    sums = iter(stage.audit.sum_over_ranks(torch.cat(parts)))
+    tally = Tally(*islice(sums, len(Tally._fields)))
+    high, low, save, stop, no_room, total, squares, *books = islice(sums, len(known) + len(own))
+    layers = _layer_norms(norms.layers, sums, tally.terms)
     return Totals(
         loss=total / tally.terms,
         grad_norm=math.sqrt(squares) / tally.terms,
@@ -86,7 +98,19 @@ def reduce_step(
         wishes=Wishes(save=save > 0, stop=stop > 0, no_room=no_room > 0),
         balanced=Books(*books).balance(),
         own=own,
+        layer_grad_norms=layers,
+        # A single source's sums are the step's.
+        source_losses=_source_losses(list(sums) or [total, tally.pairs or tally.targets]),
     )
+
+
+def _layer_norms(layers: list[str], squares: Iterator[float], terms: float) -> dict[str, float]:
+    return {layer: math.sqrt(next(squares)) / terms for layer in layers}
+
+
+def _source_losses(sums: list[float]) -> dict[int, float]:
+    count = len(sums) // 2
+    return {source: sums[source] / terms for source, terms in enumerate(sums[count:]) if terms}
 
 
 def checked_sum(stage: Stage, values: Tensor, during: str) -> list[float]:
@@ -101,15 +125,3 @@ def speaks_for_replica(stage: Stage) -> bool:
     """One rank does for each."""
     place = stage.groups.place
     return place.peer == 0 and place.stage == stage.layout.pp - 1
-
-
-def _squared_norm(stage: Stage, gradients: dict[str, Tensor]) -> Tensor:
-    # Row by row, then in fp64: one fp32 sum over a large matrix would depend on how it is split.
-    norms = {
-        name: torch.linalg.vector_norm(torch.atleast_2d(gradient), dim=1)
-        for name, gradient in gradients.items()
-    }
-    # A copy adds nothing, unless it is not finite.
-    place = stage.groups.place
-    counted = [n if is_original(stage.tensors[name], place) else n * 0 for name, n in norms.items()]
-    return torch.cat(counted).double().square().sum()

@@ -1,7 +1,8 @@
-"""The signs of life and the pace by which a host finds hangs and stragglers."""
+"""The signs of life and the pace by which a host finds hangs and stragglers, and the memory."""
 
+import resource
+import sys
 import time
-from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -10,8 +11,12 @@ import torch
 from torch import Tensor, nn
 
 from outlast_core.attempt import Vitals
+from outlast_train.engine.timing import Laps
 from outlast_train.model.decoder import FeedForward
 from outlast_train.parallel.stage import Stage
+
+_GAUGE_SECONDS = 1.0
+_RESIDENT_UNIT = 1 if sys.platform == "darwin" else 1024
 
 
 @contextmanager
@@ -44,43 +49,41 @@ def watch_layers(stage: Stage, vitals: Vitals) -> None:
             block.register_forward_hook(stopwatch.stop, prepend=True)
 
 
-class _HostEvent:
-    """A moment on a CPU, with the methods of a CUDA event."""
+class MemoryGauge:
+    """Reads at most once a second, since CUDA's allocator gives all its statistics or none."""
 
-    def __init__(self) -> None:
-        self._seconds = time.perf_counter()
+    def __init__(self, vitals: Vitals, device: torch.device) -> None:
+        self._vitals, self._device, self._due = vitals, device, 0.0
 
-    def query(self) -> bool:
-        return True
+    def read(self) -> None:
+        if (now := time.monotonic()) >= self._due:
+            self._due = now + _GAUGE_SECONDS
+            self._vitals.memory_bytes = self._peak_bytes()
 
-    def elapsed_time(self, end: _HostEvent) -> float:
-        return (end._seconds - self._seconds) * 1000
+    def _peak_bytes(self) -> int:
+        if self._device.type == "cuda":
+            return torch.cuda.max_memory_reserved(self._device)
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * _RESIDENT_UNIT
 
 
 class _Stopwatch:
     """Counts a pass once the device has finished it, so it never waits for the device."""
 
     def __init__(self, vitals: Vitals, device: torch.device, blank_tokens: int) -> None:
-        self._vitals, self._device, self._blank_tokens = vitals, device, blank_tokens
+        self._vitals, self._blank_tokens = vitals, blank_tokens
         self._started: Any = None
-        self._passes: deque[tuple[Any, Any, int]] = deque()
+        self._passes = Laps[int](device)
 
     def start(self, _module: nn.Module, inputs: tuple[Any, ...]) -> None:
         # Neither the filler of a replica with no rows nor a recomputation shows the pace.
         in_backward = torch._C._current_graph_task_id() >= 0
         counts = len(inputs[0]) > self._blank_tokens and not in_backward
-        self._started = self._now() if counts else None
+        self._started = self._passes.now() if counts else None
 
     def stop(self, module: nn.Module, inputs: tuple[Any, ...], _output: Tensor) -> None:
         if self._started is not None:
             tokens = len(inputs[0]) if isinstance(module, FeedForward) else 0
-            self._passes.append((self._started, self._now(), tokens))
-        while self._passes and self._passes[0][1].query():
-            start, end, tokens = self._passes.popleft()
-            self._vitals.busy_seconds += start.elapsed_time(end) / 1000
+            self._passes.add(tokens, self._started, self._passes.now())
+        for tokens, seconds in self._passes.take_finished():
+            self._vitals.busy_seconds += seconds
             self._vitals.work += tokens
-
-    def _now(self) -> Any:
-        if self._device.type == "cpu":
-            return _HostEvent()
-        return torch.cuda.current_stream().record_event(torch.cuda.Event(enable_timing=True))

@@ -64,6 +64,8 @@ class MicroBatch:
     target_places: Tensor | None = None
     """The tokens that `targets` and `weights` belong to, unless every token has one."""
     pairs: Pairs | None = None
+    log_likelihoods: Tensor | None = None
+    """If given, the objective writes here each target's or pair's part of the loss, negated."""
 
 
 def micro_batch(

@@ -57,13 +57,18 @@ class Head(nn.Module):
         self.weight = nn.Parameter(torch.empty(model.vocab_size, model.hidden_size))
         self.share = VocabularyShare(model.vocab_size)
 
-    def forward(self, hidden: Tensor, targets: Tensor, weights: Tensor) -> Tensor:
-        """The sum of the targets' log-probabilities, each times its weight."""
+    def forward(
+        self, hidden: Tensor, targets: Tensor, weights: Tensor, noted: Tensor | None = None
+    ) -> Tensor:
+        """The sum of the targets' log-probabilities, each times its weight. `noted` gets each."""
         targets, weights = targets.flatten(), weights.flatten()
         if len(hidden) <= _chunk_tokens(hidden, self.share)[0]:
             # To keep one chunk's logits is cheaper than to keep a gradient of the whole weight.
-            return (self.log_probabilities(hidden, targets) * weights).sum(dtype=torch.float64)
-        arguments = (targets, weights, self.share, torch.is_grad_enabled())
+            terms = self.log_probabilities(hidden, targets) * weights
+            if noted is not None:
+                noted.copy_(terms.detach())
+            return terms.sum(dtype=torch.float64)
+        arguments = (targets, weights, noted, self.share, torch.is_grad_enabled())
         return cast(Tensor, _LogLikelihood.apply(hidden, self.weight, *arguments))
 
     def log_probabilities(self, hidden: Tensor, targets: Tensor) -> Tensor:
@@ -101,6 +106,7 @@ class _LogLikelihood(torch.autograd.Function):
         weight: Tensor,
         targets: Tensor,
         weights: Tensor,
+        noted: Tensor | None,
         share: VocabularyShare,
         training: bool,
     ) -> Tensor:
@@ -110,7 +116,10 @@ class _LogLikelihood(torch.autograd.Function):
         for chunk in _chunks(hidden, share):
             logits = product(hidden[chunk], weight.T)
             log_probabilities, sums = _replace_with_gradient(logits, targets[chunk], share)
-            total += (log_probabilities * weights[chunk]).sum(dtype=torch.float64)
+            terms = log_probabilities * weights[chunk]
+            total += terms.sum(dtype=torch.float64)
+            if noted is not None:
+                noted[chunk] = terms
             if training:
                 scale = -weights[chunk, None] / sums
                 hidden_gradient[chunk], factor = _scaled(logits, scale, hidden[chunk], weight)
@@ -123,7 +132,7 @@ class _LogLikelihood(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         of_hidden, of_weight = (saved.mul_(gradient) for saved in ctx.saved_tensors)
-        return of_hidden, of_weight, None, None, None, None
+        return of_hidden, of_weight, None, None, None, None, None
 
 
 class _LogProbabilities(torch.autograd.Function):

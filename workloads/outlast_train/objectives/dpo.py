@@ -18,4 +18,7 @@ def dpo_loss(head: Head, hidden: Tensor, batch: MicroBatch, beta: float) -> Tens
     sums = terms.new_zeros(len(pairs.reference) + 1, dtype=torch.float64)
     gains = sums.index_add(0, pairs.of_target, terms.double())[:-1] - pairs.reference
     pairs.gains.copy_(gains.detach())
-    return -functional.logsigmoid(beta * gains).sum()
+    log_likelihoods = functional.logsigmoid(beta * gains)
+    if batch.log_likelihoods is not None:
+        batch.log_likelihoods.copy_(log_likelihoods.detach())
+    return -log_likelihoods.sum()

@@ -10,4 +10,4 @@ from outlast_train.model.vocabulary import Head
 
 def pretrain_loss(head: Head, hidden: Tensor, batch: MicroBatch) -> Tensor:
     """A sum, not a mean: only the whole step knows how many targets there are."""
-    return cast(Tensor, -head(hidden, batch.targets, batch.weights))
+    return cast(Tensor, -head(hidden, batch.targets, batch.weights, batch.log_likelihoods))

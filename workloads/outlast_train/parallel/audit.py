@@ -91,7 +91,7 @@ class Audit:
             raise CorruptionError(f"an all-reduce returned garbage to rank {rank}")
         self.lineage = xxhash.xxh3_64_intdigest(sums.tobytes(), self.lineage) % 2**53
         positive, negative, not_finite = sums[:-1].reshape(3, -1)
-        return [float(value) for value in np.where(not_finite, np.nan, positive - negative)]
+        return np.where(not_finite, np.nan, positive - negative).tolist()
 
 
 @waiting()
