@@ -22,6 +22,7 @@ from outlast_core.policy.job_state import JobState
 from outlast_core.policy.past import Past
 from outlast_core.policy.running import Failure, Running
 from outlast_core.policy.spikes import Step
+from outlast_observability.trackers.job_trackers import JobTrackers
 from outlast_runtime import messages
 from outlast_runtime.agent_links import AgentLinks, Link
 from outlast_runtime.channel import Channel
@@ -50,6 +51,7 @@ class TrainingRun:
     ) -> None:
         self._writer, self._progress = writer, progress
         self._agents = AgentLinks(writer, spec.nodes.workers, token)
+        self._trackers = JobTrackers(spec, writer.log, progress.sources, progress.announce)
         self._log_work: asyncio.Queue[act.LogAction] = asyncio.Queue()
         self._news = asyncio.Event()
         self._observed = False
@@ -84,6 +86,7 @@ class TrainingRun:
             for duty in duties:
                 duty.cancel()
         await self._try_to_flush(last=True)
+        await self._trackers.end(job_failed=self.coordinator.state[0] == "Failed")
 
     def observe(self, view: ClusterView) -> None:
         roster = self.job.roster
@@ -175,8 +178,11 @@ class TrainingRun:
             case messages.Pulsed():
                 coordinator.pulsed(running, message.rank, message.pulse)
             case messages.Stepped(result=result):
-                self._writer.history.add(result, launch.attempt, len(launch.nodes), launch.layout)
                 self._progress.step_done(result, launch.attempt)
+                speed = self._progress.meter.tokens_per_second
+                more = {"run/nodes": len(launch.nodes), "run/tokens_per_second": speed}
+                self._trackers.step_done(result, launch.attempt, more)
+                self._writer.history.add(result, launch.attempt, len(launch.nodes), launch.layout)
                 coordinator.step_done(running, Step(result.step, result.loss, result.grad_norm))
             case messages.Snapshotted():
                 coordinator.piece_ready(running, message.piece)
@@ -194,7 +200,7 @@ class TrainingRun:
             event()
         for action in self.coordinator.decide():
             if isinstance(action, act.Announce):
-                self._progress.announce(action.reason, action.message, action.warning)
+                self._progress.announce(**vars(action))
             elif isinstance(action, act.LogAction):
                 self._log_work.put_nowait(action)
             else:
