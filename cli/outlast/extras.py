@@ -4,7 +4,16 @@ from importlib.util import find_spec
 
 from outlast_api.errors import InputError
 
-_TRAIN_EXTRA = ("torch", "ray", "pyarrow", "tokenizers", "prometheus_client", "psutil", "jinja2")
+_TRAIN_EXTRA = (
+    "torch",
+    "ray",
+    "pyarrow",
+    "tokenizers",
+    "prometheus_client",
+    "psutil",
+    "jinja2",
+    "tensorboard",
+)
 _REPORT_EXTRA = ("jinja2", "matplotlib")
 
 

@@ -24,8 +24,8 @@ absent until it has a value.
   source. They end with its head.
 - **Spikes.** The `peak` metrics show every step to a Prometheus that scrapes at least once a
   minute.
-- **Lost time** runs from the moment a fault is noticed until a new highest step is finished, less
-  one normal step. After a head has died, it runs from that head's last stored step. The time for
+- **Lost time** runs from the last step before a fault until a new highest step is finished, less
+  one normal step. If the head died, it runs from the last step that it had stored. The time for
   which a job is suspended or queued is not counted.
 - **Counters** are stored in the output, and the next head carries them on. They show what is
   stored, so they are as far behind as [the history](output.md#history), and do not fall when a head

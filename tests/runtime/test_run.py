@@ -11,6 +11,7 @@ import pytest
 from outlast_core import storage
 from outlast_core.output.log import RunLog
 from tests.jobs import assert_same_result, small_job, stored_files, write_job
+from tests.observability.trackers.boards import assert_tensorboard_agrees
 from tests.runtime.local_run import LocalRun, alive, history, kill, outlast
 from tests.runtime.ports import assert_listens_on_loopback_only, assert_own_ports_demand_the_token
 from tests.waiting import wait_until
@@ -64,6 +65,7 @@ def test_a_job_on_s3_outlasts_a_rank_and_a_node(s3, tmp_path, unbroken):
     steps = history(output)
     assert_same_result(steps, unbroken)
     assert stretches(steps, "nodes", "dp") == [(3, 3), (2, 2)]
+    assert "gradient_norm_by_layer/000" in assert_tensorboard_agrees(output, steps)
     assert "died of SIGKILL" in run.said
     assert "lost node-1" in run.said
 
@@ -75,8 +77,8 @@ def test_a_job_on_s3_outlasts_a_rank_and_a_node(s3, tmp_path, unbroken):
     assert metrics["outlast_checkpoint_age_seconds"] >= 0
 
     logs = outlast("logs", output).stdout
-    assert re.search(r"^node-1 \| .* the workers are ready$", logs, re.MULTILINE)
-    assert re.search(r"^head \| .* Succeeded \(Finished\)", logs, re.MULTILINE)
+    assert re.search(r"^node-1 \| the workers are ready$", logs, re.MULTILINE)
+    assert re.search(r"^head \| \[attempt \d+\] Succeeded \(Finished\)", logs, re.MULTILINE)
     kept = [checkpoint.name for checkpoint in RunLog(output).checkpoints]
     assert storage.names(f"{output}/checkpoints") == kept
     assert 2 <= len(kept) <= 4

@@ -220,8 +220,8 @@ class TrainingRun:
         writer, coordinator = self._writer, self.coordinator
         store = partial(until_stored, on_delay=self._store_delayed)
         match work:
-            case act.CommitCheckpoint(checkpoint, manifest, damaged, experience):
-                await store(partial(writer.commit, checkpoint, manifest, damaged, experience))
+            case act.CommitCheckpoint(checkpoint, manifest, damaged):
+                await store(partial(writer.commit, checkpoint, manifest, damaged))
                 self._act(partial(coordinator.committed, checkpoint, writer.log.checkpoints))
             case act.RecordRollback(entry):
                 await store(partial(writer.log.append, entry))

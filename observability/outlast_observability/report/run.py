@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from outlast_api.errors import InputError
 from outlast_core.output.checks import check_is_output
+from outlast_core.output.experience import Experience, read_experience
 from outlast_core.output.history import in_force
 from outlast_core.output.log import Claim, Rollback, RunLog
 from outlast_observability.report.notices import Notice, read_notices
@@ -20,6 +21,7 @@ class Run:
     taken: Steps
     """By all attempts."""
     notices: list[Notice]
+    experience: Experience
 
     @cached_property
     def kept(self) -> NDArray[np.bool]:
@@ -64,7 +66,7 @@ def read_run(output: str) -> Run:
     if log.finished:
         # It may have finished just now.
         taken = taken if _reaches(taken, log.job.training.steps) else read_steps(output)
-    return Run(log, taken, read_notices(output))
+    return Run(log, taken, read_notices(output), read_experience(output))
 
 
 def _reaches(taken: Steps, step: int) -> bool:

@@ -90,8 +90,8 @@ class Summary:
 
     @property
     def own_count(self) -> Experience | None:
-        """Only where logs are lacking: a head that dies forgets what followed its last commit."""
-        experience = self.run.log.experience
+        """Only where logs are lacking, since it says less than they do."""
+        experience = self.run.experience
         unexplained = any(each.cause.kind == "unknown" for each in self.interruptions)
         return experience if unexplained and experience.useful_seconds else None
 

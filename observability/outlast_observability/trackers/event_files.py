@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from outlast_core import storage
-from outlast_observability.trackers import event_format
 from outlast_observability.trackers.points import Point, Position
 
 # TensorBoard's fast loader keeps every file open, so they must be few.
@@ -28,24 +27,29 @@ class EventFiles:
         self._next: Position | None = None
 
     def open(self) -> Position:
+        # Here, so that a new head does not wait for TensorBoard's import.
+        from outlast_observability.trackers.event_format import OPENING_RECORDS, whole_records
+
         names = filter(None, map(_PATTERN.fullmatch, reversed(storage.names(self._folder))))
         if not (newest := next(names, None)):
             return Position()
         epoch, attempt, first_step = map(int, newest.groups())
-        records = event_format.whole_records(storage.read(storage.join(self._folder, newest[0])))
-        steps = max(records - event_format.OPENING_RECORDS, 0)
+        records = whole_records(storage.read(storage.join(self._folder, newest[0])))
+        steps = max(records - OPENING_RECORDS, 0)
         return Position(epoch, attempt, first_step + steps - 1)
 
     def send(self, points: Sequence[Point]) -> None:
+        from outlast_observability.trackers.event_format import opening, scalars
+
         limit = LOCAL_FILE_BYTES if self._local else REMOTE_FILE_BYTES
         for position, time, values in points:
             if position != self._next or len(self._content) >= limit:
                 # First, since TensorBoard never returns to a file once a later one exists.
                 self._store()
                 self._uri = storage.join(self._folder, _NAME.format(self._epoch, *position))
-                self._content = bytearray(event_format.opening(position.step, time))
+                self._content = bytearray(opening(position.step, time))
                 self._stored = 0
-            self._content += event_format.scalars(position.step, time, values)
+            self._content += scalars(position.step, time, values)
             self._next = position._replace(step=position.step + 1)
         self._store()
 

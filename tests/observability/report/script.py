@@ -8,7 +8,6 @@ from outlast_api.validation import parse_job
 from outlast_core import storage
 from outlast_core.attempt import StepResult
 from outlast_core.data.prepared import PreparedData
-from outlast_core.output.experience import Experience
 from outlast_core.output.history import HistoryWriter
 from outlast_core.output.log import CheckpointId, Claim, Commit, Creation, Entry, Finish, Rollback
 from outlast_core.output.logs import HEAD, Source
@@ -82,11 +81,9 @@ class Script:
         text = f"NodeLost: lost {node}: its connection closed"
         return self.warn(text, suspect=machine or node).wait(0.001)
 
-    def commit(self, **experience):
+    def commit(self):
         checkpoint = CheckpointId(self.epoch, self.attempt, self.step)
-        return self._append(
-            Commit(checkpoint=checkpoint, retired=[], experience=Experience(**experience))
-        )
+        return self._append(Commit(checkpoint=checkpoint, retired=[]))
 
     def roll_back(self, onset):
         where = {"epoch": self.epoch, "attempt": self.attempt}

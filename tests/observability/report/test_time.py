@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 
+from outlast_core.output.experience import Experience, write_experience
 from outlast_core.output.history import read_history
 from outlast_observability.report.page import summaries_of
 from tests.observability.report.script import START, Script, started
@@ -66,11 +67,12 @@ def test_a_resize_is_planned_and_a_head_that_logs_no_end_is_lost(tmp_path):
 
 def test_without_logs_a_restart_keeps_its_cost_and_is_not_called_a_failure(tmp_path):
     script = started(tmp_path).train(10).lose().wait(7).launch().train(10)
-    script.commit(failures=1, useful_seconds=20).wait(3).claim().launch().train(10)
+    write_experience(str(tmp_path), 1, Experience(failed_attempts={"node": 1}, useful_seconds=20))
+    script.commit().wait(3).claim().launch().train(10)
     summary = script.summary(logs=False)
     assert causes(summary) == [("unknown", "Restart"), ("unknown", "New head")]
     assert ("Failures", "?", "2 unexplained restarts cost 10 s (25.0%)") in summary.figures
-    assert summary.own_count.failures == 1
+    assert summary.own_count.failed_attempts == {"node": 1}
 
 
 def test_a_cause_is_found_though_the_heads_clock_is_behind_that_of_the_steps(tmp_path):

@@ -13,7 +13,6 @@ from outlast_api.job import SPECS, JobSpec
 from outlast_api.schema import Record
 from outlast_api.training_spec import TrainingPhase
 from outlast_core import storage
-from outlast_core.output.experience import Experience
 from outlast_core.planning.resolved import ResolvedJob
 
 
@@ -72,7 +71,6 @@ class Commit(Record):
     checkpoint: CheckpointId
     retired: list[CheckpointId]
     """Whole or half-written checkpoints that may now be deleted."""
-    experience: Experience = Experience()
 
 
 class Rollback(Record):
@@ -118,7 +116,6 @@ class RunLog:
         self.epoch = 0
         self.checkpoints: dict[CheckpointId, float] = {}
         """Those in force, oldest first, with the time of their commit."""
-        self.experience = Experience()
         self.rollback: Rollback | None = None
         """The latest."""
         self.finished = False
@@ -183,8 +180,8 @@ class RunLog:
                 self.creation, self.created_at = entry.event, entry.time
             case Claim(epoch=epoch):
                 self.epoch, self.finished = epoch, False
-            case Commit(checkpoint=checkpoint, retired=retired, experience=experience):
-                self.checkpoints[checkpoint], self.experience = entry.time, experience
+            case Commit(checkpoint=checkpoint, retired=retired):
+                self.checkpoints[checkpoint] = entry.time
                 for old in retired:
                     self.checkpoints.pop(old, None)
             case Rollback(from_step=void):

@@ -7,7 +7,6 @@ from pathlib import Path
 
 from outlast_core import storage
 from outlast_core.attempt import SnapshotPiece
-from outlast_core.output.experience import Experience
 from outlast_core.output.history import HistoryWriter, segments
 from outlast_core.output.log import CheckpointId, Claim, Commit, Finish, RunLog
 from outlast_core.output.manifest import MANIFEST_NAME, Manifest, rank_file_name
@@ -41,11 +40,7 @@ class RunWriter:
         self.history = HistoryWriter(log.output, log.epoch)
 
     def commit(
-        self,
-        checkpoint: CheckpointId,
-        manifest: Manifest,
-        damaged: Collection[CheckpointId] = (),
-        experience: Experience | None = None,
+        self, checkpoint: CheckpointId, manifest: Manifest, damaged: Collection[CheckpointId] = ()
     ) -> None:
         """Makes a checkpoint count. Every rank's file must be stored already."""
         output = self.log.output
@@ -54,8 +49,7 @@ class RunWriter:
         manifest_uri = storage.join(checkpoint.uri(output), MANIFEST_NAME)
         storage.write(manifest_uri, manifest.model_dump_json().encode())
         retired = self._to_retire(checkpoint, damaged)
-        experience = experience or self.log.experience
-        self.log.append(Commit(checkpoint=checkpoint, retired=retired, experience=experience))
+        self.log.append(Commit(checkpoint=checkpoint, retired=retired))
         # What cannot be deleted now is listed, and so retired, again at the next commit.
         with contextlib.suppress(storage.StoreUnavailableError, FileNotFoundError):
             for old in retired:

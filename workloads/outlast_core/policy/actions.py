@@ -5,7 +5,6 @@ from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from outlast_api.report import Phase
-from outlast_core.output.experience import Experience
 from outlast_core.output.log import CheckpointId, Rollback
 from outlast_core.output.manifest import Manifest
 from outlast_core.planning.layout import Layout
@@ -89,7 +88,6 @@ class CommitCheckpoint:
     checkpoint: CheckpointId
     manifest: Manifest
     damaged: frozenset[CheckpointId]
-    experience: Experience
 
 
 @dataclass(frozen=True)

@@ -120,10 +120,7 @@ class Keeper:
             self.intervals.measured("upload", save.cost)
             self._timesheet.spent_on_saving(save.cost)
             snapshot, damaged = save.snapshot, frozenset(self.saves.damaged)
-            experience = self._experience.model_copy(deep=True)
-            self._outbox.add(
-                act.CommitCheckpoint(snapshot.id, snapshot.manifest, damaged, experience)
-            )
+            self._outbox.add(act.CommitCheckpoint(snapshot.id, snapshot.manifest, damaged))
 
     def discard(self, ids: Iterable[CheckpointId]) -> None:
         unwanted = set(ids)
