@@ -8,13 +8,18 @@ BUILDER ?= docker
 TAG ?= $(shell sed -n 's/^appVersion: "\(.*\)"/\1/p' helm/outlast/Chart.yaml)
 IMAGES ?= operator train
 
+# These need the cores to themselves, or their nodes would seem to fall silent.
+WHOLE_RUNS := tests/runtime tests/chaos
+
 .PHONY: demo test test-cluster test-long lint generate benchmark images
 
 demo: $(VENV)/installed ## Train a small model on three local nodes, and kill one
 	$(BIN)/python examples/demo.py
 
 test: $(VENV)/installed-dev ## The tests that need neither root nor a cluster
-	$(BIN)/pytest -m "not long" --ignore tests/cluster
+	$(BIN)/pytest -m "not long" -n auto --maxprocesses 4 --dist loadfile \
+	    $(addprefix --ignore ,tests/cluster $(WHOLE_RUNS))
+	$(BIN)/pytest -m "not long" $(WHOLE_RUNS)
 
 test-cluster: $(VENV)/installed-dev ## The tests on a real Kubernetes; needs root
 	tests/cluster/run.sh -m "not long"
@@ -48,6 +53,7 @@ images: ## Build both images and push them: make images REGISTRY=registry.exampl
 benchmark: $(VENV)/installed-dev
 	$(BIN)/python benchmarks/throughput.py
 	$(BIN)/python benchmarks/snapshots.py
+	$(BIN)/python benchmarks/observation.py
 
 $(VENV)/installed: pyproject.toml .python-version
 	$(PYTHON) -m venv --clear $(VENV)

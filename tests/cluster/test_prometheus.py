@@ -20,7 +20,8 @@ from tests.waiting import wait_until
 pytestmark = [pytest.mark.cluster, pytest.mark.long]
 
 # The steps that a killed head had not stored yet count as lost, though the history gets them back.
-STORED_EVERY_SECONDS = 5
+# It stores them 5 s after its last write has ended, and may die during the next.
+UNSTORED_SECONDS = 10
 
 
 @pytest.fixture
@@ -128,7 +129,7 @@ def test_a_job_is_followed_through_the_loss_of_a_node_and_of_its_head(
         lost = list(values("lost_seconds_total", f'cause="{cause}"').values())
         print(f"lost to {cause}: {lost[-1]:.2f} s by Prometheus, {gap:.2f} s by the history")
         assert lost == sorted(lost)
-        assert gap - 1 < lost[-1] < gap + 1 + STORED_EVERY_SECONDS * (cause == "head")
+        assert gap - 1 < lost[-1] < gap + 1 + UNSTORED_SECONDS * (cause == "head")
 
 
 def test_a_dpo_job_has_its_panels_and_its_series_end_with_it(prometheus, namespace, bucket, shared):
