@@ -55,6 +55,8 @@ class HeadSettings(Settings):
     the job fails rather than start again from step 0."""
     parent_output: str | None = None
     """The output of the job that `model.fromJob` names."""
+    nodes_since: float | None = None
+    """The Unix time since which the job has held nodes without a break, if it holds any."""
     control_port: int = CONTROL_PORT
     metrics_port: int = METRICS_PORT
     ray_port: int = RAY_PORT

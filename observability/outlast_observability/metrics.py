@@ -147,14 +147,14 @@ class Reliability(Readings):
     """Failures and goodput"""
 
     progress_age_seconds: float | None = None
-    """Time since the last step, or piece of DPO's reference, or else since this head had its data
-    ready. Absent after the final step."""
+    """Time since the last step, or piece of DPO's reference, or else since the job started or was
+    resumed. Absent after the final step."""
     failures_total: Annotated[Series, By("cause")] = {}
     """Attempts that a failure ended: by `node`, `rank`, `hang`, `numerics`, `memory`, `store` or
     `head`."""
     interruption_time_seconds: Annotated[Series, By("cause", "machine")] = {}
-    """The Unix time of the latest failure of each cause, and of the latest `resize`, with the
-    machine at fault if one is known."""
+    """The Unix time of the latest failure of each cause, with the machine at fault if one is known,
+    and of the latest `resize` and `handover` (a head that saved and was replaced)."""
     recovery_seconds: float | None = None
     """The time lost to the latest failure, repeated steps included."""
     mean_time_to_failure_seconds: float | None = None
@@ -162,7 +162,7 @@ class Reliability(Readings):
     goodput_ratio: float | None = None
     """The share of the job's time that went into new steps."""
     lost_seconds_total: Annotated[Series, By("cause")] = {}
-    """The rest of its time: by those causes, and by `start`, `resize` and `saving`."""
+    """The rest of its time: by those causes, and by `start`, `resize`, `handover` and `saving`."""
     repeated_steps_total: int | None = None
     """Steps that were taken again."""
     attempt: int | None = None

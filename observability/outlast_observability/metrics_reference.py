@@ -25,8 +25,8 @@ absent until it has a value.
 - **Spikes.** The `peak` metrics show every step to a Prometheus that scrapes at least once a
   minute.
 - **Lost time** runs from the last step before a fault until a new highest step is finished, less
-  one normal step. If the head died, it runs from the last step that it had stored. The time for
-  which a job is suspended or queued is not counted.
+  one normal step. If the head died, it runs from the last step that it had stored. The time between
+  two heads counts only if the job held nodes throughout, so not if it was suspended or queued.
 - **Counters** are stored in the output, and the next head carries them on. They show what is
   stored, so they are as far behind as [the history](output.md#history), and do not fall when a head
   dies. While the store is down they move every 30 s, and a head that dies then loses that part.

@@ -38,6 +38,7 @@ def test_suspending_saves_before_any_pod_goes_and_resuming_knows_the_checkpoint(
     world.edit(suspend=False).settle()
     assert (world.status.phase, world.view().suspend) == ("Recovering", False)
     assert environment(world.pods[world.named("head")[0]])["OUTLAST_CHECKPOINT_SEEN"] == "11"
+    assert "OUTLAST_NODES_SINCE" not in environment(world.pods[world.named("head")[0]])
     assert world.reasons() == ["Suspended", "Resumed"]
 
 

@@ -70,6 +70,8 @@ def test_a_new_head_waits_for_the_old_one_to_save_and_learns_its_checkpoint(worl
     del world.pods[old]
     (new,) = world.settle().named("head")
     assert environment(world.pods[new])["OUTLAST_CHECKPOINT_SEEN"] == "12"
+    held_since = world.status.ledger.active_since.timestamp()
+    assert float(environment(world.pods[new])["OUTLAST_NODES_SINCE"]) == held_since
 
     world.say("Pending", "PreparingData", session="two")
     status = world.run().status

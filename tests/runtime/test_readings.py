@@ -26,6 +26,14 @@ def test_a_slow_node_stands_out():
         assert [metrics[f"outlast_node_{name}/n{n}/n{n}"] for n in (1, 2, 3)] == [1, 3, 1]
 
 
+def test_the_step_under_way_does_not_count_for_a_nodes_time():
+    world = started()
+    world.run(3)
+    watch = world.job.running.watch
+    watch.pulse(0, watch.pulses[0].model_copy(update={"busy_seconds": 3.9, "work": 4}))
+    assert scrape(world)["outlast_node_step_seconds/n1/n1"] == 1
+
+
 def test_series_do_not_grow_with_the_nodes_that_have_come_and_gone():
     world, counts = started(steps=10**4), []
     for _ in range(12):

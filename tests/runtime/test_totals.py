@@ -9,7 +9,7 @@ from outlast_runtime.totals import Totals
 
 
 def test_a_new_head_starts_from_all_that_the_old_one_showed(tmp_path):
-    live = Experience(booked_until=5)
+    live = Experience(head_at_work=True)
     totals = Totals(live, partial(write_experience, str(tmp_path), 1))
     live.lost_seconds["node"] = 3
     assert totals.shown.lost_seconds == {}

@@ -61,6 +61,7 @@ class LocalCluster:
             job=job.model_dump_json(),
             job_name=job.metadata.name,
             parent_output=parent_output,
+            nodes_since=time.time(),
             control_port=control_port,
             metrics_port=self.metrics_port,
             ray_port=ray_port,

@@ -1,13 +1,12 @@
 """A job's state as its metrics show it."""
 
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 
 from outlast_api.report import Phase
 from outlast_core.output.experience import Experience
 from outlast_core.policy.coordinator import Coordinator
 from outlast_core.policy.job_state import JobState
-from outlast_core.policy.running import Running
 from outlast_core.policy.timesheet import FAULTS, LOSSES
 from outlast_observability.metrics import Learning, Nodes, Readings, Reliability, Saving, Speed
 from outlast_runtime.progress import Progress
@@ -75,11 +74,8 @@ def _nodes(state: tuple[Phase, str, str], job: JobState) -> Nodes:
     running, latest = job.running, job.latest
     training = len(running.launch.nodes) if running else 0
     paces = running.watch.paces() if running else {}
-
-    def by_node[T](of_ranks: Mapping[int, T], value: Callable[[T], float]) -> dict[_Node, float]:
-        values = {rank: value(each) for rank, each in of_ranks.items()}
-        return _highest_by_node(job, running, values) if running else {}
-
+    pulses = running.watch.pulses if running else {}
+    memory = {rank: pulse.memory_bytes for rank, pulse in pulses.items() if pulse.memory_bytes}
     return Nodes(
         state_info={state[:2]: 1},
         nodes=training,
@@ -88,25 +84,20 @@ def _nodes(state: tuple[Phase, str, str], job: JobState) -> Nodes:
         quarantined_nodes=len(job.roster.records.quarantined),
         gpus=latest and len(latest.launch.nodes) * job.workers * (not latest.device.is_cpu),
         parallelism=latest.launch.layout.model_dump(include={"dp", "tp", "pp"}) if latest else {},
-        node_step_seconds=by_node(paces, lambda pace: pace.step_seconds),
-        node_slowdown_ratio=by_node(paces, lambda pace: pace.slowdown),
-        node_device_memory_bytes=by_node(
-            running.watch.pulses if running else {}, lambda pulse: pulse.memory_bytes
-        ),
+        node_step_seconds=_by_node(job, {rank: pace.step_seconds for rank, pace in paces.items()}),
+        node_slowdown_ratio=_by_node(job, {rank: pace.slowdown for rank, pace in paces.items()}),
+        node_device_memory_bytes=_by_node(job, memory),
         device_capacity_bytes=latest and latest.device.memory_bytes,
     )
 
 
-type _Node = tuple[str, str]
-
-
-def _highest_by_node(
-    job: JobState, running: Running, of_ranks: Mapping[int, float]
-) -> dict[_Node, float]:
-    highest: dict[_Node, float] = {}
+def _by_node(job: JobState, of_ranks: Mapping[int, float]) -> dict[tuple[str, str], float]:
+    """The highest value among each node's ranks."""
+    highest: dict[tuple[str, str], float] = {}
     for rank, value in of_ranks.items():
+        assert job.running
         # A node may leave as soon as it has exported its part.
-        if node := job.roster.nodes.get(name := running.node_of(rank)):
+        if node := job.roster.nodes.get(name := job.running.node_of(rank)):
             key = name, node.machine
             highest[key] = max(highest.get(key, value), value)
     return highest
@@ -120,20 +111,20 @@ def _saving(progress: Progress, job: JobState) -> Saving:
         checkpoint_age_seconds=progress.checkpoint_time and time.time() - progress.checkpoint_time,
         checkpoint_size_bytes=saves.last_size,
         checkpoint_upload_seconds=saves.last_seconds,
-        checkpoint_cost_seconds=latest and intervals.checkpoint_cost,
+        checkpoint_cost_seconds=intervals.checkpoint_cost or None,
         checkpoint_interval_seconds=latest and intervals.checkpoint,
         checkpoint_max_interval_seconds=intervals.longest,
         saves_behind=saves.behind is not None,
         snapshot_step=protected and protected.step,
-        snapshot_cost_seconds=latest and intervals.snapshot_cost,
-        snapshot_interval_seconds=latest and intervals.snapshot,
+        snapshot_cost_seconds=intervals.snapshot_cost or None,
+        snapshot_interval_seconds=intervals.snapshot or None,
     )
 
 
 def _reliability(progress: Progress, job: JobState, totals: Experience) -> Reliability:
     latest, done = job.latest, progress.step == job.steps
     return Reliability(
-        progress_age_seconds=None if done else job.now - job.timesheet.progressed_at,
+        progress_age_seconds=None if done else job.now - job.experience.progressed_at,
         # From zero, or Prometheus would not see a cause's first rise.
         failures_total=dict.fromkeys(FAULTS, 0) | totals.failed_attempts,
         lost_seconds_total=dict.fromkeys(LOSSES, 0) | totals.lost_seconds,

@@ -112,7 +112,8 @@ class Supervisor:
             claim = partial(RunWriter, run_log, spec.checkpoint.keep)
             writer = await until_stored(claim, self._progress.store_delayed)
             self._logs.store_in(run_log.output)
-            past = await until_stored(partial(read_past, writer), self._progress.store_delayed)
+            read = partial(read_past, writer, self.settings.nodes_since)
+            past = await until_stored(read, self._progress.store_delayed)
         except (InputError, SupersededError) as error:
             reason = "InvalidInput" if isinstance(error, InputError) else "Superseded"
             self._state = ("Failed", reason, str(error))

@@ -35,7 +35,7 @@ class Totals:
     async def flush(self, last: bool = False) -> None:
         taken, taken_at = self._live.model_copy(deep=True), self._clock()
         if last:
-            taken.booked_until = None
+            taken.head_at_work = False
         await asyncio.to_thread(self._store, taken, taken_at)
         if taken_at >= self._shown_at:
             self._shown, self._shown_at = taken, taken_at

@@ -53,15 +53,36 @@ def test_a_resize_is_marked_but_a_stop_is_not_and_neither_is_a_failure():
     assert world.job.experience.failed_attempts == {}
 
 
-def test_the_time_without_a_head_is_lost_only_if_it_died():
-    first = Timesheet(died := Experience(), 0, now=0)
-    first.step_done(1, None, now=10)
-    suspended = died.model_copy(update={"booked_until": None}, deep=True)
-    for experience in died, suspended:
-        Timesheet(experience, 1, now=70).step_done(2, None, now=75)
-    assert (died.lost_seconds, died.failed_attempts) == ({"start": 10, "head": 65}, {"head": 1})
-    assert (died.recovery_seconds, died.interruptions["head"].time) == (65, 10)
-    assert (suspended.lost_seconds, suspended.failed_attempts) == ({"start": 15}, {})
+@pytest.mark.parametrize(
+    ("died", "nodes_since", "lost", "failures"),
+    [
+        (True, 0, {"head": 55}, {"head": 1}),
+        (False, 0, {"handover": 55}, {}),
+        (True, 75, {"head": 5}, {"head": 1}),
+        (True, None, {"head": 5}, {"head": 1}),
+        (False, 75, {"start": 5}, {}),
+    ],
+)
+def test_the_time_between_heads_is_lost_if_the_job_held_nodes(died, nodes_since, lost, failures):
+    first = Timesheet(experience := Experience(), 0, now=0)
+    for step, seconds in (1, None), (2, 10):
+        first.step_done(step, seconds, now=10 * step)
+    experience.head_at_work, experience.lost_seconds = died, {}
+    second = Timesheet(experience, 2, now=70, nodes_since=nodes_since)
+    assert experience.progressed_at == (20 if nodes_since == 0 else 70)
+    second.step_done(3, None, now=85)
+    assert (experience.lost_seconds, experience.failed_attempts) == (lost, failures)
+    marks = {cause: each.time for cause, each in experience.interruptions.items()}
+    assert marks == dict.fromkeys(lost.keys() - {"start"}, 20)
+
+
+def test_the_failure_that_ends_a_job_counts_too():
+    world = started(backoff_limit=0)
+    world.run(5)
+    world.fail("error", on=2)
+    assert world.run_to_end() == "Failed"
+    assert world.job.experience.failed_attempts == {"rank": 1}
+    assert world.job.experience.interruptions["rank"].machine == "n3"
 
 
 EVENTS = st.sampled_from([*FAULTS, "step", "step", "repeat", "resize", "save"])
@@ -78,9 +99,9 @@ def test_every_second_is_counted_once_and_no_counter_falls(events):
                 step += event == "step"
                 sheet.step_done(step, seconds, now)
             case "head":
-                sheet = Timesheet(experience, step, now)
+                sheet = Timesheet(experience, step, now, nodes_since=0)
             case "resize":
-                sheet.paused(now, for_good=False)
+                sheet.paused("resize", now)
             case "save":
                 sheet.spent_on_saving(seconds)
             case _:

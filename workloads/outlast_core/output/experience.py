@@ -36,8 +36,12 @@ class Experience(BaseModel):
     recovery_seconds: float | None = None
     """What the latest failure has cost."""
     repeated_steps: int = 0
-    booked_until: float | None = None
-    """Up to when the job's time is counted above. None once a head has ended in good order."""
+    usual_step: float = 0.0
+    progressed_at: float = 0.0
+    booked_until: float = 0.0
+    """Up to when the job's time is counted above."""
+    head_at_work: bool = False
+    """If the next head finds this set, the one before has died."""
 
 
 def write_experience(output: str, epoch: int, experience: Experience) -> None:

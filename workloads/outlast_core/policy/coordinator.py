@@ -111,7 +111,7 @@ class Coordinator:
     def pulsed(self, running: Running, rank: int, pulse: Pulse) -> None:
         running.watch.pulse(rank, pulse)
         if pulse.reference_pairs > self.triage.budget.reference_pairs:
-            self.job.timesheet.progressed_at = self.job.now
+            self.job.experience.progressed_at = self.job.now
         self.triage.budget.note_reference(pulse.reference_pairs)
 
     def step_done(self, running: Running, step: Step) -> None:
@@ -134,7 +134,7 @@ class Coordinator:
         if piece.last:
             job.end_attempt()
             if piece.step < job.steps:
-                job.timesheet.paused(job.now, for_good=self._stopping)
+                job.timesheet.paused("saving" if self._stopping else "resize", job.now)
 
     def rank_exported(self, running: Running, rank: int) -> None:
         running.exported.add(rank)

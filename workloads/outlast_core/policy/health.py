@@ -41,7 +41,7 @@ class RankPace(NamedTuple):
 
 
 class _Window(NamedTuple):
-    """How things stood when it opened."""
+    """How things stood at the end of the step with which it opened."""
 
     clock: float = 0.0
     steps: int = 0
@@ -57,7 +57,7 @@ class Watch:
         self.steps = 0
         self.pulses: dict[int, Pulse] = {}
         self._heard_at: dict[int, float] = {}
-        self._window = self._window_before = _Window()
+        self._last_step = self._window = self._window_before = _Window()
         self._slow_before: dict[int, float] = {}
 
     @property
@@ -74,6 +74,7 @@ class Watch:
     def step_done(self) -> None:
         self.steps += 1
         self._moved_at = self._stepped_at = self._clock
+        self._last_step = _Window(self._clock, self.steps, dict(self.pulses))
 
     def pulse(self, rank: int, pulse: Pulse) -> None:
         before = self.pulses.get(rank)
@@ -102,13 +103,13 @@ class Watch:
         """A rank that was slow for two windows in a row, and its pace over the median."""
         window = self._window
         if window.pulses:
-            due = self._clock - window.clock >= _WINDOW_SECONDS
+            due = self._last_step.clock - window.clock >= _WINDOW_SECONDS
             due &= self.steps - window.steps >= _WINDOW_STEPS
         else:
-            due = self.steps > 0 and len(self.pulses) == self._ranks
+            due = len(self._last_step.pulses) == self._ranks
         if not due:
             return None
-        self._window = _Window(self._clock, self.steps, dict(self.pulses))
+        self._window = self._last_step
         self._window_before = window if window.pulses else self._window
         earlier, slow = self._slow_before, self._slow(window)
         self._slow_before = slow
@@ -120,10 +121,11 @@ class Watch:
         return self._paces(self._window_before)
 
     def _paces(self, since: _Window) -> dict[int, RankPace]:
+        pulses = self._last_step.pulses
         spent = {
-            rank: (self.pulses[rank].busy_seconds - before.busy_seconds, work)
+            rank: (pulses[rank].busy_seconds - before.busy_seconds, work)
             for rank, before in since.pulses.items()
-            if (work := self.pulses[rank].work - before.work)
+            if (work := pulses[rank].work - before.work)
         }
         usual = median_low([seconds / work for seconds, work in spent.values()] or [0.0])
         if not (usual and (steps := self.steps - since.steps)):

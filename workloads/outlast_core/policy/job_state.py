@@ -44,7 +44,7 @@ class JobState:
         self.outbox = Outbox("Recovering" if past.checkpoints else "Pending")
         self.roster = Roster(count, minimum, self.outbox)
         self.staffing = Staffing(self.roster, Layouts(plan))
-        self.timesheet = Timesheet(past.experience, past.highest_step, now)
+        self.timesheet = Timesheet(past.experience, past.highest_step, now, past.nodes_since)
         self.intervals = Intervals(past.experience, max_interval)
         self.keeper = Keeper(past, self.roster, self.intervals, self.timesheet, self.outbox)
         self.pace = Pace()

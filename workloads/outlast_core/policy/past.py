@@ -18,6 +18,8 @@ class Past:
     experience: Experience = field(default_factory=Experience)
     steps: list[Step] = field(default_factory=list)
     """The latest of the history."""
+    nodes_since: float | None = None
+    """Since when the job has held nodes without a break."""
 
     @property
     def highest_step(self) -> int:
@@ -31,7 +33,7 @@ class Past:
         return max([*self.checkpoints, CheckpointId(*after, 0)])
 
 
-def read_past(writer: RunWriter) -> Past:
+def read_past(writer: RunWriter, nodes_since: float | None) -> Past:
     log = writer.log
     resumed = max(log.checkpoints).step if log.checkpoints else 0
     rows = read_history(log.output, since=resumed - 2 * BASELINE_STEPS)
@@ -42,4 +44,5 @@ def read_past(writer: RunWriter) -> Past:
         rollback=log.rollback,
         experience=read_experience(log.output),
         steps=[Step(row["step"], row["loss"], row["gradNorm"]) for row in rows],
+        nodes_since=nodes_since,
     )

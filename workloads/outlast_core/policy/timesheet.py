@@ -7,7 +7,7 @@ from typing import Literal, get_args
 from outlast_core.output.experience import Experience, Interruption
 
 Fault = Literal["node", "rank", "hang", "numerics", "memory", "store", "head"]
-Loss = Literal[Fault, "start", "resize", "saving"]
+Loss = Literal[Fault, "start", "resize", "handover", "saving"]
 FAULTS: tuple[Fault, ...] = get_args(Fault)
 LOSSES: tuple[Loss, ...] = get_args(Loss)
 
@@ -15,16 +15,28 @@ LOSSES: tuple[Loss, ...] = get_args(Loss)
 class Timesheet:
     """Time is lost from a fault until a new highest step is finished, less one normal step."""
 
-    def __init__(self, experience: Experience, highest_step: int, now: float) -> None:
-        self.progressed_at = now
+    def __init__(
+        self,
+        experience: Experience,
+        highest_step: int,
+        now: float,
+        nodes_since: float | None = None,
+    ) -> None:
+        """`nodes_since` is since when the job has held nodes without a break, if it does."""
         self._experience, self._highest_step = experience, highest_step
         self._cause: Loss | None = "start"
         self._steps: deque[float] = deque(maxlen=32)
-        died_at = experience.booked_until
         # Another machine's clock may be ahead.
-        experience.booked_until = now if died_at is None else min(died_at, now)
-        if died_at is not None:
-            self.failed("head", experience.booked_until)
+        ended_at = min(experience.booked_until, now)
+        # The time between two heads costs nothing if the job was suspended, queued or failed.
+        held = nodes_since is not None and nodes_since <= ended_at
+        experience.booked_until = ended_at if held else now
+        experience.progressed_at = min(experience.progressed_at, now) if held else now
+        if experience.head_at_work:
+            self.failed("head", ended_at)
+        elif held:
+            self.paused("handover", ended_at)
+        experience.head_at_work = True
 
     @property
     def usual_step(self) -> float:
@@ -48,39 +60,37 @@ class Timesheet:
         experience.interruptions[cause] = Interruption(time=now, machine=machine)
         self._cause = cause
 
-    def paused(self, now: float, for_good: bool) -> None:
-        """For a change of nodes, or for a stop."""
+    def paused(self, cause: Literal["resize", "handover", "saving"], now: float) -> None:
         self.pass_time(now)
-        self._cause = "saving" if for_good else "resize"
-        if not for_good:
-            self._experience.interruptions["resize"] = Interruption(time=now)
+        self._cause = cause
+        if cause != "saving":
+            self._experience.interruptions[cause] = Interruption(time=now)
 
     def pass_time(self, now: float) -> None:
-        if self._cause and (seconds := self._unbooked(now) - self.usual_step) > 0:
+        experience = self._experience
+        if self._cause and (seconds := now - experience.usual_step - experience.booked_until) > 0:
             self._lose(self._cause, seconds)
-            self._experience.booked_until = now - self.usual_step
+            experience.booked_until += seconds
 
     def step_done(self, step: int, seconds: float | None, now: float) -> None:
         """`seconds` is None for an attempt's first step."""
-        self.progressed_at = now
+        experience = self._experience
+        experience.progressed_at = now
         if step > self._highest_step:
             self.pass_time(now)
-            self._experience.useful_seconds += self._unbooked(now)
-            self._highest_step, self._experience.booked_until, self._cause = step, now, None
+            experience.useful_seconds += now - experience.booked_until
+            self._highest_step, experience.booked_until, self._cause = step, now, None
         else:
-            self._experience.repeated_steps += 1
+            experience.repeated_steps += 1
         if seconds is not None:
             self._steps.append(seconds)
+            experience.usual_step = self.usual_step
 
     def spent_on_saving(self, seconds: float) -> None:
         if not self._cause:
             seconds = min(seconds, self._experience.useful_seconds)
             self._experience.useful_seconds -= seconds
             self._lose("saving", seconds)
-
-    def _unbooked(self, now: float) -> float:
-        assert self._experience.booked_until is not None
-        return now - self._experience.booked_until
 
     def _lose(self, cause: Loss, seconds: float) -> None:
         experience = self._experience

@@ -4,16 +4,25 @@ import math
 
 from outlast_core.output.log import CheckpointId, Rollback
 from outlast_core.policy.actions import RecordRollback
-from outlast_core.policy.failures import FailureBudget
+from outlast_core.policy.failures import Cause, FailureBudget
 from outlast_core.policy.job_state import JobState
 from outlast_core.policy.running import Failure, Running
 from outlast_core.policy.silence import Silences
 from outlast_core.policy.spikes import SKIP_TRIES, Losses, Rollbacks, Step, Trouble
+from outlast_core.policy.timesheet import Fault
 
 # A broken collective is the echo of some other fault, and an exception may be. That fault gets
 # this long to show itself, and a node that has fallen silent gets until its deadline.
 _ECHO_SECONDS = 1.0
 _STORE_RETRY_SECONDS = 5.0
+_COUNTED_AS: dict[Cause, Fault] = {
+    "hang": "hang",
+    "memory": "memory",
+    "corrupt": "numerics",
+    "notFinite": "numerics",
+    "damaged": "store",
+    "store": "store",
+}
 
 
 class Triage:
@@ -124,12 +133,13 @@ class Triage:
             cause, message = "error", f"{message}; no layout on these nodes needs less memory"
         # The job is not given up for what may be one machine's fault.
         benched = self._bench_if_it_keeps_failing(running, failure)
-        if self.budget.exhausted_by(cause, benched):
-            job.fail("InvalidInput" if cause == "input" else "TrainingFailed", message)
-            return
         # Any node may be the first to notice a broken link or a lack of memory.
         known = failure.rank is not None or cause in ("crash", "error")
         culprit = self._machine_of(running, failure) if known else ""
+        if self.budget.exhausted_by(cause, benched):
+            job.timesheet.failed(_COUNTED_AS.get(failure.cause, "rank"), job.now, culprit)
+            job.fail("InvalidInput" if cause == "input" else "TrainingFailed", message)
+            return
         match cause:
             case "damaged" | "peer" if running.launch.start:
                 self._fall_back(running.launch.start, bool(running.launch.sources), message)
@@ -199,6 +209,7 @@ class Triage:
         job.keeper.discard_all()
         if not (entry := self._rollbacks.next(trouble, job.past.epoch, job.attempt)):
             tried = f"a replay and {SKIP_TRIES} skips of its batches did not help"
+            job.timesheet.failed("numerics", job.now)
             job.fail("TrainingFailed", f"{trouble.message}; {tried}")
             return
         job.recover("numerics", reason, trouble.message)
