@@ -6,6 +6,7 @@ are CPU time for that run's results, which a step loses only if the two share a 
 """
 
 import argparse
+import math
 import multiprocessing
 import os
 import tempfile
@@ -16,6 +17,7 @@ from concurrent.futures import ProcessPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
+from itertools import batched
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -30,8 +32,11 @@ from outlast_core.data.batch import Batch
 from outlast_core.data.prepared import PreparedData, PreparedSource
 from outlast_core.output.history import SEGMENT_STEPS, HistoryWriter
 from outlast_observability.exposition import definitions, render
-from outlast_observability.meter import StepMeter
+from outlast_observability.meter import StepMeter, source_names
 from outlast_observability.metrics import JOB_LABELS, JOB_TABLES, PEAK_SECONDS
+from outlast_observability.trackers.event_files import EventFiles
+from outlast_observability.trackers.job_trackers import LOCAL_SECONDS
+from outlast_observability.trackers.points import Points
 from outlast_runtime import messages
 from outlast_train.engine import loop, norms, row_reader, share, timing, totals, vitals
 
@@ -151,7 +156,33 @@ def cost_to_head(trial: Observed, step_seconds: float) -> dict[str, float]:
     for _ in range(round(PEAK_SECONDS / step_seconds) - SEGMENT_STEPS // 2):
         meter.add(meter.last, 1)
     scrapes = cpu_seconds(partial(scrape, meter)) * step_seconds / SCRAPE_SECONDS
-    return {"Head: each step": each_step, "Head: flushes": flushes, "Head: scrapes": scrapes}
+    return {
+        "Head: each step": each_step,
+        "Head: flushes": flushes,
+        "Head: scrapes": scrapes,
+        "Head: TensorBoard": cost_of_event_files(trial, meter.last, step_seconds),
+    }
+
+
+def cost_of_event_files(trial: Observed, result: StepResult, step_seconds: float) -> float:
+    """For each step, over one history file."""
+    output, names = str(trial.folder / "tracked"), source_names(trial.job.data)
+    history, files = HistoryWriter(output, 1), EventFiles(output, 1)
+    points = Points(output, 1, SEGMENT_STEPS, names)
+    done, spent = files.open(), 0.0
+    at_once = math.ceil(LOCAL_SECONDS / step_seconds)
+    for steps in batched(range(1, SEGMENT_STEPS + 1), at_once, strict=False):
+        for step in steps:
+            result = result.model_copy(update={"step": step, "time": step * step_seconds})
+            points.step_done(result, 1, {})
+            history.add(result, 1, 1, trial.layout)
+        history.flush()
+        began = time.process_time()
+        for due in points.after(done):
+            files.send(due)
+            done = due[-1].position
+        spent += time.process_time() - began
+    return spent / SEGMENT_STEPS
 
 
 def measured(trial: Observed) -> dict[str, str]:

@@ -55,7 +55,7 @@ class OutlastRun:
 
     @property
     def cycle_seconds(self) -> float:
-        return self.metrics()["outlast_snapshot_interval_seconds"]
+        return self.metrics().get("outlast_snapshot_interval_seconds", 0.0)
 
     def steps(self) -> list[Step]:
         """From the files, since `outlast history` hides a step that was taken again."""
