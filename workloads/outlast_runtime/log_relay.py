@@ -15,8 +15,9 @@ from outlast_api.schema import Record
 from outlast_runtime.log_capture import LineSplitter, text_of
 from outlast_runtime.log_records import fields, log_to
 
-# Few lines at a time, since heartbeats wait meanwhile.
 _CHUNK_BYTES = 2**12
+# Heartbeats wait meanwhile.
+_LINES_AT_A_TIME = 4
 
 log = logging.getLogger("outlast")
 
@@ -54,11 +55,13 @@ async def relay(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> N
         levels = logging.getLevelNamesMapping()
         while chunk:
             chunk = await reader.read(_CHUNK_BYTES)
-            for line in splitter.feed(chunk):
+            for count, line in enumerate(filter(bytes.strip, splitter.feed(chunk)), start=1):
                 if sender.records and (record := LogLine.decode(line)):
                     level = levels.get(record.level.upper(), logging.INFO)
                     log.log(max(level, logging.INFO), record.message, extra=own)
                 else:
                     log.info(text_of(line), extra=own)
+                if count % _LINES_AT_A_TIME == 0:
+                    await asyncio.sleep(0)
             # A read that finds data waiting does not yield.
             await asyncio.sleep(0)

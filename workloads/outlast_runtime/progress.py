@@ -18,7 +18,8 @@ from outlast_runtime.log_records import fields
 _NOTICES_KEPT = 50
 _FRAMES_ANNOUNCED = 3
 _STORE_WARNING_SECONDS = 60.0
-_STEP_LOG_SECONDS = 10.0
+# These lines push the notices, which the report needs, out of the stored log.
+_STEP_LOG_SECONDS = 60.0
 
 log = logging.getLogger("outlast")
 
