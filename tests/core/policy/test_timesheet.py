@@ -3,6 +3,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from outlast_core.output.experience import Experience, Interruption
+from outlast_core.policy.job_state import JobState
+from outlast_core.policy.past import Past
 from outlast_core.policy.timesheet import FAULTS, Timesheet
 from tests.core.policy.world import started
 
@@ -109,3 +111,14 @@ def test_every_second_is_counted_once_and_no_counter_falls(events):
         assert all(experience.lost_seconds[cause] >= lost for cause, lost in before.items())
     assert experience.useful_seconds + sum(experience.lost_seconds.values()) == pytest.approx(now)
     assert sum(experience.failed_attempts.values()) == sum(e in FAULTS for e, _ in events)
+
+
+@pytest.mark.parametrize("died", [False, True])
+@pytest.mark.parametrize(("nodes_since", "word"), [(0, "HeadReplaced"), (75, "HeadResumed")])
+def test_a_new_head_announces_how_it_counts_the_time_before_it(died, nodes_since, word):
+    experience = Experience(booked_until=20, head_at_work=died)
+    past = Past(epoch=2, experience=experience, nodes_since=nodes_since)
+    job = JobState(
+        steps=9, count=1, minimum=1, workers=1, max_interval=9, plan=None, past=past, now=80
+    )
+    assert [note.reason for note in job.outbox.take()] == ["HeadLost"] * died + [word]

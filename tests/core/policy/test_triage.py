@@ -168,3 +168,13 @@ def test_a_wrong_result_has_every_node_tested_before_the_next_attempt():
     assert world.run_to_end() == "Succeeded"
     assert sizes(world) == [3, 2]
     assert world.warnings() == ["WrongResult", "SelfTestFailed", "NodeQuarantined"]
+
+
+def test_a_straggler_is_announced_once_in_each_attempt_with_its_machine():
+    world = started(minimum=3, steps=400)
+    world.slow.add("n1")
+    world.run(150)
+    world.fail("error")
+    assert world.run_to_end() == "Succeeded"
+    notes = [note for note in world.of_kind(act.Announce) if note.reason == "Straggler"]
+    assert [note.suspect for note in notes] == [world.job.roster.nodes["n1"].machine] * 2

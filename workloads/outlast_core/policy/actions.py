@@ -113,7 +113,7 @@ class Announce:
     message: str
     warning: bool = False
     suspect: str = ""
-    """The machine that a failure is held against."""
+    """The machine that a fault is held against."""
 
 
 NodeAction = Launch | AskToSave | Abort | Examine | Keep | Copy | Upload | Release
@@ -134,8 +134,8 @@ class Outbox:
     def add(self, *actions: Action) -> None:
         self._actions += actions
 
-    def warn(self, reason: str, message: str) -> None:
-        self.add(Announce(reason, message, warning=True))
+    def warn(self, reason: str, message: str, suspect: str = "") -> None:
+        self.add(Announce(reason, message, warning=True, suspect=suspect))
 
     def take(self) -> list[Action]:
         actions, self._actions = self._actions, []

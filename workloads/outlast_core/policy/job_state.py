@@ -24,6 +24,7 @@ class Verdict(NamedTuple):
     reason: str
     message: str
     deadline: float
+    suspect: str
 
 
 class JobState:
@@ -54,6 +55,17 @@ class JobState:
         self.latest: Running | None = None
         """The last attempt that trained, or still does."""
         self.verdict: Verdict | None = None
+        if past.epoch > 1:
+            self._announce_succession()
+
+    def _announce_succession(self) -> None:
+        """The report follows these, so that it agrees with the metrics."""
+        if self.timesheet.head_died:
+            self.outbox.warn("HeadLost", "the head before this one died at work")
+        if self.timesheet.held:
+            self.outbox.add(Announce("HeadReplaced", "the job held its nodes meanwhile"))
+        else:
+            self.outbox.add(Announce("HeadResumed", "the time since the last head is not counted"))
 
     def end_attempt(self, stack_of: int | None = None) -> None:
         if self.running:
@@ -74,9 +86,10 @@ class JobState:
         self.end_attempt(stack_of)
         self.timesheet.failed(cause, self.now, machine)
         self.outbox.show("Recovering", reason, message)
-        self.outbox.add(Announce(reason, message, warning=True, suspect=machine))
+        self.outbox.warn(reason, message, machine)
 
-    def fail(self, reason: str, message: str) -> None:
+    def fail(self, reason: str, message: str, machine: str = "") -> None:
         """Takes effect once the newest snapshot is stored, or has had its time for that."""
         self.end_attempt()
-        self.verdict = self.verdict or Verdict(reason, message, self.now + _LAST_SAVE_SECONDS)
+        deadline = self.now + _LAST_SAVE_SECONDS
+        self.verdict = self.verdict or Verdict(reason, message, deadline, machine)

@@ -41,7 +41,8 @@ class Records:
         if machine not in self.quarantined:
             until = int(now) + QUARANTINE_SECONDS
             self.quarantined[machine] = Quarantine(machine=machine, why=why, until=until)
-            self._outbox.warn("NodeQuarantined", f"keeping off {machine} for an hour: {why}")
+            message = f"keeping off {machine} for an hour: {why}"
+            self._outbox.warn("NodeQuarantined", message, machine)
 
     def lift(self, now: float, waiting_since: float) -> list[str]:
         """Ends the quarantines that have expired, or have kept the job waiting for too long."""

@@ -45,6 +45,7 @@ class Running:
     """Ranks take an attempt's first snapshot unasked."""
     stop_asked: bool = False
     exported: set[int] = field(default_factory=set)
+    slow_machines: set[str] = field(default_factory=set)
     echo: tuple[float, Failure] | None = None
     """A failure that some other fault may yet explain, and when it came by `Silences.clock`."""
     _reached: Counter[Milestone] = field(default_factory=Counter)

@@ -29,10 +29,11 @@ class Timesheet:
         # Another machine's clock may be ahead.
         ended_at = min(experience.booked_until, now)
         # The time between two heads costs nothing if the job was suspended, queued or failed.
-        held = nodes_since is not None and nodes_since <= ended_at
+        self.held = held = nodes_since is not None and nodes_since <= ended_at
+        self.head_died = experience.head_at_work
         experience.booked_until = ended_at if held else now
         experience.progressed_at = min(experience.progressed_at, now) if held else now
-        if experience.head_at_work:
+        if self.head_died:
             self.failed("head", ended_at)
         elif held:
             self.paused("handover", ended_at)

@@ -37,7 +37,6 @@ class Triage:
         self._rollbacks = Rollbacks(job.past.rollback, job.past.highest_step)
         self._last_loss: tuple[float, str] = -math.inf, ""
         self._spiked_on: tuple[str, ...] = ()
-        self._slow_machines: set[str] = set()
 
     @property
     def _may_go_back(self) -> bool:
@@ -102,7 +101,7 @@ class Triage:
         ):
             self._attempt_failed(running, self._hang_of(running))
         elif slow := watch.straggler():
-            self._straggles(running.node_of(slow[0]), *slow)
+            self._straggles(running, *slow)
 
     def _hang_of(self, running: Running) -> Failure:
         still = f"{running.watch.still_seconds:.0f} s"
@@ -111,12 +110,13 @@ class Triage:
         node = running.node_of(rank)
         return Failure("hang", f"rank {rank} on {node}: has not moved for {still}", node, rank)
 
-    def _straggles(self, name: str, rank: int, factor: float) -> None:
+    def _straggles(self, running: Running, rank: int, factor: float) -> None:
+        name = running.node_of(rank)
         job, machine = self._job, self._job.roster.nodes[name].machine
         message = f"rank {rank} on {name} computes {factor:.1f} times as slowly as the others"
-        if machine not in self._slow_machines:
-            self._slow_machines.add(machine)
-            job.outbox.warn("Straggler", message)
+        if machine not in running.slow_machines:
+            running.slow_machines.add(machine)
+            job.outbox.warn("Straggler", message, machine)
         if job.staffing.can_do_without(machine):
             job.roster.records.quarantine(machine, message, job.now)
 
@@ -138,7 +138,7 @@ class Triage:
         culprit = self._machine_of(running, failure) if known else ""
         if self.budget.exhausted_by(cause, benched):
             job.timesheet.failed(_COUNTED_AS.get(failure.cause, "rank"), job.now, culprit)
-            job.fail("InvalidInput" if cause == "input" else "TrainingFailed", message)
+            job.fail("InvalidInput" if cause == "input" else "TrainingFailed", message, culprit)
             return
         match cause:
             case "damaged" | "peer" if running.launch.start:
