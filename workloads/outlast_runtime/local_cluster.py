@@ -19,6 +19,8 @@ from outlast_api.errors import InputError, OutlastError
 from outlast_api.job import Job
 from outlast_api.log_lines import readable_end
 from outlast_api.report import ENDED, ClusterView, Report
+from outlast_api.status import FINAL_PHASES
+from outlast_observability.trackers.job_trackers import FINAL_SECONDS
 from outlast_runtime import processes
 
 _LOOPBACK = "127.0.0.1"
@@ -74,7 +76,7 @@ class LocalCluster:
         self._nodes_started = self._restarts = self._reference_pairs = 0
         self._highest_step, self._session = 0, ""
         self._checkpoint_seen: int | None = None
-        self._ended = self.keep_logs = False
+        self._ended = self._final = self.keep_logs = False
 
     def __enter__(self) -> Self:
         # Not below TMPDIR, which can be too long for the path of a socket.
@@ -85,17 +87,29 @@ class LocalCluster:
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None
     ) -> None:
-        children = [self._head, *(process for _, process in self._nodes.values())]
-        if self._ended:
-            # They store the end of their logs. A node that has no log yet need not be waited for.
-            heard = [child for name, child in self._nodes.values() if name in self._heard]
-            processes.terminate([self._head, *heard], _EXIT_SECONDS)
-        for process in children:
+        try:
+            if self._ended:
+                self._let_exit()
+        finally:
+            processes.kill(self._head)
+            self._remove_nodes()
+            if not self.keep_logs:
+                shutil.rmtree(self._folder, ignore_errors=True)
+
+    def _let_exit(self) -> None:
+        # They store the end of their logs. A node that has no log yet need not be waited for.
+        heard = [child for name, child in self._nodes.values() if name in self._heard]
+        processes.terminate([self._head, *heard], _EXIT_SECONDS)
+        if self._final:
+            # The head may wait for a slow tracker, which must hold no GPU.
+            self._remove_nodes()
+            processes.terminate([self._head], FINAL_SECONDS + _EXIT_SECONDS)
+
+    def _remove_nodes(self) -> None:
+        for _, process in self._nodes.values():
             processes.kill(process)
         for folder in map(self._snapshot_folder, self._nodes):
             shutil.rmtree(folder, ignore_errors=True)
-        if not self.keep_logs:
-            shutil.rmtree(self._folder, ignore_errors=True)
 
     @property
     def log_folder(self) -> Path:
@@ -110,7 +124,7 @@ class LocalCluster:
         if not (report := self._ask(suspend)):
             return None
         self._note_who_is_heard(report)
-        self._ended = report.phase in ENDED
+        self._ended, self._final = report.phase in ENDED, report.phase in FINAL_PHASES
         if report.step > self._highest_step:
             self._highest_step, self._restarts = report.step, 0
         if report.reference_pairs > self._reference_pairs:

@@ -59,8 +59,8 @@ class Supervisor:
         async with serving(self):
             with contextlib.suppress(asyncio.CancelledError):
                 await self._job
-            phase, reason, message = self._current_state()
-            log.info(message, extra=fields(phase=phase, reason=reason))
+            if not self._run:
+                self._say_last_word()
             await self._terminated.wait()
 
     def terminate(self) -> None:
@@ -89,6 +89,12 @@ class Supervisor:
 
     def _current_state(self) -> tuple[Phase, str, str]:
         return self._run.coordinator.state if self._run else self._state
+
+    def _say_last_word(self) -> None:
+        phase, reason, message = self._current_state()
+        verdict = self._run.job.verdict if self._run else None
+        suspect = verdict.suspect if verdict else ""
+        log.info(message, extra=fields(phase=phase, reason=reason, suspect=suspect or None))
 
     @property
     def _policy(self) -> Coordinator | None:
@@ -122,6 +128,9 @@ class Supervisor:
         async with asyncio.TaskGroup() as tasks:
             ray_head = tasks.create_task(self._keep_ray_head(spec, run_log))
             await self._run.run()
+            # First, since the head may be killed while it waits for the store or a tracker.
+            self._say_last_word()
+            await self._run.wind_up()
             ray_head.cancel()
 
     async def _prepare(self, spec: JobSpec) -> RunLog:

@@ -74,7 +74,7 @@ class TrainingRun:
         )
 
     async def run(self) -> None:
-        """Returns once the job has ended and its history is stored."""
+        """Returns once the job has ended."""
         async with asyncio.TaskGroup() as tasks:
             duties = [tasks.create_task(duty()) for duty in (self._write_log, self._flush_history)]
             while not self.coordinator.ended:
@@ -85,8 +85,15 @@ class TrainingRun:
                 self._act()
             for duty in duties:
                 duty.cancel()
+
+    async def wind_up(self) -> None:
+        """Stores the rest of the history, and lets the trackers take it."""
         await self._try_to_flush(last=True)
-        await self._trackers.end(job_failed=self.coordinator.state[0] == "Failed")
+        phase, reason, _ = self.coordinator.state
+        if reason == "Superseded":
+            self._trackers.abandon()
+        else:
+            await self._trackers.end(phase)
 
     def observe(self, view: ClusterView) -> None:
         roster = self.job.roster

@@ -4,6 +4,7 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
+from outlast_api.report import Phase
 from outlast_core import storage
 from outlast_observability.trackers.points import Point, Position
 
@@ -53,7 +54,7 @@ class EventFiles:
             self._next = position._replace(step=position.step + 1)
         self._store()
 
-    def finish(self, failed: bool) -> None:
+    def finish(self, phase: Phase) -> None:
         """What was sent is stored already."""
 
     def close(self) -> None:

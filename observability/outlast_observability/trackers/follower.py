@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Protocol
 
+from outlast_api.report import Phase
 from outlast_observability.trackers.points import Point, Points, Position
 
 _LONGEST_PAUSE_SECONDS = 300.0
@@ -21,8 +22,8 @@ class Tracker(Protocol):
     def send(self, points: Sequence[Point]) -> None:
         """Also called with none, to learn of a failure."""
 
-    def finish(self, failed: bool) -> None:
-        """The job's head is about to exit."""
+    def finish(self, phase: Phase) -> None:
+        """The job's head has ended so, and is about to exit."""
 
     def close(self) -> None:
         """`open` may follow."""
@@ -37,12 +38,20 @@ class Follower(threading.Thread):
         super().__init__(daemon=True)
         self._tracker, self._points, self._seconds, self._warn = tracker, points, seconds, warn
         self._ending = threading.Event()
-        self._job_failed = False
+        self._phase: Phase = "Running"
+        self._abandoned = False
         self._warned = -math.inf
+        self.down = False
+        """Whether the tracker has failed, and not answered since."""
 
-    def end(self, job_failed: bool) -> None:
+    def end(self, phase: Phase) -> None:
         """The thread sends what the history holds by now, and ends."""
-        self._job_failed = job_failed
+        self._phase = phase
+        self._ending.set()
+
+    def abandon(self) -> None:
+        """The thread ends, and tells the tracker nothing more."""
+        self._abandoned = True
         self._ending.set()
 
     def complain(self, why: str) -> None:
@@ -52,11 +61,12 @@ class Follower(threading.Thread):
 
     def run(self) -> None:
         pause = self._seconds
-        while True:
+        while not self._abandoned:
             last_try, began = self._ending.is_set(), time.monotonic()
             try:
                 return self._follow()
             except Exception as error:
+                self.down = True
                 self.complain(str(error) or type(error).__name__)
             finally:
                 self._tracker.close()
@@ -66,15 +76,21 @@ class Follower(threading.Thread):
                 pause = self._seconds
             self._ending.wait(pause)
             pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
+        return None
 
     def _follow(self) -> None:
         done = self._tracker.open()
+        self.down = False
         while True:
             ending = self._ending.is_set()
             for points in self._points.after(done):
+                if self._abandoned:
+                    break
                 self._tracker.send(points)
                 done = points[-1].position
+            if self._abandoned:
+                return None
             if ending:
-                return self._tracker.finish(self._job_failed)
+                return self._tracker.finish(self._phase)
             if not self._ending.wait(self._seconds):
                 self._tracker.send([])

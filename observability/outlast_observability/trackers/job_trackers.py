@@ -7,6 +7,8 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 
 from outlast_api.job import JobSpec
+from outlast_api.report import Phase
+from outlast_api.status import FINAL_PHASES
 from outlast_core import storage
 from outlast_core.attempt import StepResult
 from outlast_core.output.log import RunLog
@@ -17,8 +19,12 @@ from outlast_observability.trackers.wandb_link import WandbLink
 
 LOCAL_SECONDS = 2.0
 REMOTE_SECONDS = 15.0
-# `outlast run` kills its head five seconds after the job's end.
-EXIT_SECONDS = 4.0
+# After a stop the next head sends the rest, and `outlast run` kills this one in five seconds.
+STOP_SECONDS = 4.0
+# No head follows a job that has succeeded or failed.
+FINAL_SECONDS = 30.0
+# Enough for a tracker that was down to show that it is back.
+DOWN_SECONDS = 10.0
 
 Announce = Callable[[str, str, bool], None]
 """Takes a reason, a message, and whether it is a warning."""
@@ -44,12 +50,19 @@ class JobTrackers:
         self._points.step_done(result, attempt, more)
         self._start()
 
-    async def end(self, job_failed: bool) -> None:
+    async def end(self, phase: Phase) -> None:
         """Call it once the history is stored."""
         for follower in self._followers:
-            follower.end(job_failed)
+            follower.end(phase)
         self._start()
-        await asyncio.to_thread(self._wait)
+        await asyncio.to_thread(
+            self._wait, FINAL_SECONDS if phase in FINAL_PHASES else STOP_SECONDS
+        )
+
+    def abandon(self) -> None:
+        """For a head that was superseded: the trackers are its successor's now."""
+        for follower in self._followers:
+            follower.abandon()
 
     def _start(self) -> None:
         if not self._loop:
@@ -57,12 +70,15 @@ class JobTrackers:
             for follower in self._followers:
                 follower.start()
 
-    def _wait(self) -> None:
-        deadline = time.monotonic() + EXIT_SECONDS
+    def _wait(self, seconds: float) -> None:
+        began = time.monotonic()
         for follower in self._followers:
-            follower.join(deadline - time.monotonic())
+            follower.join(began + min(seconds, DOWN_SECONDS) - time.monotonic())
+            if not follower.down:
+                follower.join(began + seconds - time.monotonic())
             if follower.is_alive():
-                follower.complain(f"it had not taken the last steps after {EXIT_SECONDS:.0f} s")
+                waited = time.monotonic() - began
+                follower.complain(f"it had not taken the last steps after {waited:.0f} s")
 
     def _warn(self, name: str, why: str) -> None:
         message = f"{name} is behind the history: {why.rstrip('.')}. Training is not affected"

@@ -7,15 +7,21 @@ import socket
 import subprocess
 import sys
 import tempfile
+from collections import deque
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, suppress
+from pathlib import Path
 from typing import Any
 
 from outlast_api.errors import OutlastError
+from outlast_api.redaction import redact
+from outlast_api.report import Phase
 from outlast_api.tracking_spec import WandbSpec
 from outlast_observability.trackers.points import Point, Position
 
 ANSWER_SECONDS = 90.0
+_DYING_SECONDS = 2.0
+_LONGEST_ERROR = 300
 
 # With more, wandb would see the store's credentials, and would query Kubernetes or SageMaker.
 _INHERITED = {
@@ -49,8 +55,8 @@ class WandbLink:
     def send(self, points: Sequence[Point]) -> None:
         self._ask({"points": points})
 
-    def finish(self, failed: bool) -> None:
-        self._ask({"finish": int(failed)})
+    def finish(self, phase: Phase) -> None:
+        self._ask({"finish": phase})
 
     def close(self) -> None:
         with suppress(OSError):
@@ -65,15 +71,16 @@ class WandbLink:
         self._socket, theirs = socket.socketpair()
         self._held.enter_context(self._socket).settimeout(ANSWER_SECONDS)
         self._answers = self._held.enter_context(self._socket.makefile("rb"))
-        with theirs:
-            process = subprocess.Popen(
+        self._errors = Path(home, "stderr")
+        with theirs, self._errors.open("wb") as errors:
+            self._process = process = subprocess.Popen(
                 [sys.executable, "-P", "-m", f"{__package__}.wandb_process", str(theirs.fileno())],
                 env=environment | {"HOME": home, "TMPDIR": home, "WANDB_ERROR_REPORTING": "false"},
                 cwd=home,
                 pass_fds=[theirs.fileno()],
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
-                stderr=subprocess.DEVNULL,
+                stderr=errors,
                 # Out of reach of Ctrl-C, after which the last steps must still be sent.
                 start_new_session=True,
             )
@@ -88,7 +95,17 @@ class WandbLink:
             raise OutlastError(f"wandb gave no answer in {ANSWER_SECONDS:.0f} s") from None
         except ConnectionError:
             line = b""
-        answer: dict[str, Any] = json.loads(line) if line else {"error": "wandb's process died"}
+        answer: dict[str, Any] = json.loads(line) if line else {"error": self._death()}
         if "error" in answer:
-            raise OutlastError(answer["error"])
+            raise OutlastError(" ".join(answer["error"].split())[:_LONGEST_ERROR])
         return answer
+
+    def _death(self) -> str:
+        how = ""
+        with suppress(subprocess.TimeoutExpired):
+            status = self._process.wait(_DYING_SECONDS)
+            how = f" of signal {-status}" if status < 0 else f" with status {status}"
+        last: Sequence[str] = ()
+        with suppress(OSError), self._errors.open(errors="replace") as errors:
+            last = deque(filter(str.strip, errors), maxlen=1)
+        return redact(": ".join([f"wandb's process died{how}", *last]))

@@ -17,6 +17,8 @@ from outlast_api.redaction import redact
 _BOOKMARK = "bookmark"
 _NO_BOOKMARK = "[0, null, [[], 0]]"
 _RETAKEN = "retaken/"
+# In the name of a metric, wandb takes "*" for a pattern or refuses it.
+_STAR = "\N{ASTERISK OPERATOR}"
 _RETRIES = 3
 _REQUEST_SECONDS = 15.0
 
@@ -42,7 +44,7 @@ class Run:
             bookmark = json.dumps([self._rows, before, (self.position, self._furthest)])
             axis = f"{prefix}step"
             row = {axis: step, _BOOKMARK: bookmark}
-            row |= {prefix + tag: value for tag, value in values.items()}
+            row |= {prefix + tag.replace("*", _STAR): value for tag, value in values.items()}
             self._define(row, axis)
             self._run.log(row | {"_timestamp": time})
 
@@ -54,8 +56,11 @@ class Run:
                 self._run.define_metric(key, step_metric=axis, step_sync=False)
             self._defined.add(key)
 
-    def finish(self, exit_code: int) -> None:
-        self._run.finish(exit_code)
+    def finish(self, phase: str) -> None:
+        if phase == "Suspended":
+            self._run.mark_preempting()
+        # With 0, even a run that is marked so would show as finished.
+        self._run.finish(int(phase != "Succeeded"))
         self._check()
 
     def _check(self) -> None:
@@ -96,10 +101,10 @@ def serve(link: socket.socket) -> None:
                     answer["position"] = run.position
                 case {"points": points}:
                     run.log(points)
-                case {"finish": exit_code}:
-                    run.finish(exit_code)
+                case {"finish": phase}:
+                    run.finish(phase)
         except Exception as error:
-            answer["error"] = " ".join(redact(str(error)).split())[:300] or type(error).__name__
+            answer["error"] = redact(str(error)).strip() or type(error).__name__
         link.sendall(json.dumps(answer).encode() + b"\n")
 
 

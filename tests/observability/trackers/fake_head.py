@@ -48,6 +48,6 @@ class FakeHead:
         return done
 
 
-def ended(follower, job_failed=False):
-    follower.end(job_failed)
+def ended(follower):
+    follower.end("Succeeded")
     wait_until(lambda: not follower.is_alive(), "the follower to end")

@@ -44,34 +44,35 @@ def wandb_processes():
     return [p for p in family if alive(p) and "wandb" in " ".join(p.cmdline())]
 
 
-def run_head(output, epoch, *stretches, failed=False):
+def run_head(output, epoch, *stretches, phase="Succeeded"):
     """Returns what it announced."""
     job = SimpleNamespace(training=SimpleNamespace(steps=9), model_dump=lambda **_: {"seed": 7})
     log = SimpleNamespace(output=str(output), epoch=epoch, created_at=1.0, job=job)
     head, said = FakeHead(output, epoch), []
 
     async def run():
-        trackers = JobTrackers(spec_with(ASKING), log, ["en", "zh"], lambda *n: said.append(n))
+        trackers = JobTrackers(spec_with(ASKING), log, ["en", "z*h*"], lambda *n: said.append(n))
         for attempt, first, last in stretches:
             trackers.step_done(result(first, attempt), attempt, {})
             head.take(attempt, first, last)
-        await trackers.end(failed)
+        await trackers.end(phase)
 
     asyncio.run(run())
     return said
 
 
 def test_a_job_is_one_run_across_heads_and_only_its_curves_are_sent(server, tmp_path, monkeypatch):
-    monkeypatch.setattr(job_trackers, "EXIT_SECONDS", 100.0)
+    monkeypatch.setattr(job_trackers, "FINAL_SECONDS", 100.0)
     monkeypatch.setenv("HOME", str(tmp_path / "home"))
     monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "of-the-store")
     output = tmp_path / "my-run"
-    assert run_head(output, 1, (1, 1, 5), failed=True) == []
+    assert run_head(output, 1, (1, 1, 5), phase="Failed") == []
     assert run_head(output, 2, (2, 4, 9)) == []
     assert server.curve("train/loss") == losses(1, 1, 5) + losses(2, 6, 9)
     assert server.curve("retaken/train/loss", "retaken/step") == losses(2, 4, 5)
     assert server.curve("gradient_norm_by_layer/007") == [(1, 1)]
-    assert server.exit_codes == [1, 0]
+    assert server.curve("loss_by_source/z\N{ASTERISK OPERATOR}h\N{ASTERISK OPERATOR}") == [(1, 2.5)]
+    assert (server.exit_codes, server.preempted) == ([1, 0], 0)
     first = server.upserts[0]
     assert {upsert["name"] for upsert in server.upserts} == {first["name"]}
     assert (first["displayName"], first["entity"], first["tags"]) == ("my-run", "lab", ["long"])
@@ -87,7 +88,7 @@ def test_a_job_is_one_run_across_heads_and_only_its_curves_are_sent(server, tmp_
 def test_a_server_that_hangs_holds_up_neither_the_exit_nor_tensorboard(
     server, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr(job_trackers, "EXIT_SECONDS", 1.0)
+    monkeypatch.setattr(job_trackers, "FINAL_SECONDS", 1.0)
     server.answering.clear()
     said = run_head(tmp_path, 1, (1, 1, 9))
     [(reason, message, warning)] = [notice for notice in said if "W&B" in notice[1]]
@@ -96,6 +97,28 @@ def test_a_server_that_hangs_holds_up_neither_the_exit_nor_tensorboard(
     server.answering.set()
     wait_until(lambda: server.exit_codes and not wandb_processes(), "the thread to end")
     assert_tensorboard_agrees(tmp_path, read_history(str(tmp_path)))
+
+
+def test_a_suspended_job_does_not_show_as_finished(link, server):
+    link.open()
+    link.finish("Suspended")
+    assert (server.exit_codes, server.preempted) == ([1], 1)
+
+
+def test_a_link_that_is_closed_leaves_the_run_open(link, server):
+    link.open()
+    family = wandb_processes()
+    link.close()
+    wait_until(lambda: not any(map(alive, family)), "wandb's processes to end")
+    assert server.exit_codes == []
+
+
+def test_the_death_of_the_library_comes_with_its_cause(link, tmp_path, monkeypatch):
+    broken = "raise ImportError('cannot reach https://ann:a-password@store.invalid')"
+    (tmp_path / "wandb.py").write_text(broken)
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=":")
+    with pytest.raises(OutlastError, match=r"died with status 1: ImportError: .*ann:\*\*\*@"):
+        link.open()
 
 
 def test_a_missing_key_is_named(link, server, monkeypatch):
@@ -146,7 +169,7 @@ def test_a_row_whose_summary_alone_arrived_is_sent_again(link, server, tmp_path)
     head = FakeHead(tmp_path)
     head.take(1, 1, 3)
     head.catch_up(link, link.open())
-    link.finish(False)
+    link.finish("Succeeded")
     link.close()
     server.rows.pop()
     server.summary = json.dumps(json.loads(server.summary) | {"_step": 1})
@@ -172,7 +195,7 @@ def test_offline_it_needs_no_key_and_sends_nothing(link, server, tmp_path, monke
     head = FakeHead(tmp_path / "output")
     head.take(1, 1, 3)
     head.catch_up(link, link.open())
-    link.finish(False)
+    link.finish("Succeeded")
     (stored,) = tmp_path.glob("wandb/offline-run-*/run-id.wandb")
     assert b"gradient_norm_by_layer/007" in stored.read_bytes()
     assert not server.requests

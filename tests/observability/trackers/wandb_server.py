@@ -17,7 +17,7 @@ class WandbServer(ThreadingHTTPServer):
         self.answering = threading.Event()
         self.answering.set()
         self.requests, self.upserts, self.rows, self.exit_codes = [], [], [], []
-        self.summary = "{}"
+        self.summary, self.preempted = "{}", 0
 
     def handle_error(self, request, client_address):
         """Clients get killed."""
@@ -59,6 +59,7 @@ class WandbServer(ThreadingHTTPServer):
             self.rows[start : start + len(lines)] = map(json.loads, lines)
         if summary := files.get("wandb-summary.json"):
             self.summary = summary["content"][-1]
+        self.preempted += bool(body.get("preempting"))
         if body.get("complete"):
             self.exit_codes.append(body.get("exitcode", 0))
         return {}
