@@ -1,7 +1,9 @@
 """Divides a run's time, from its first claim to its last step or its export."""
 
-from bisect import bisect_right
+import math
+from bisect import bisect_left
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Literal
 
 import numpy as np
@@ -51,16 +53,18 @@ def clock_of(run: Run) -> Clock:
     elapsed = np.diff(marks)
     first = np.zeros(len(taken), bool)
     first[[attempt.start for attempt in run.attempts]] = True
-    # Steps are missing before these, so what that time went into is not known.
-    unrecorded = np.diff(taken["step"], prepend=0) > 1
-    measured = np.where(first | unrecorded, np.nan, elapsed)
+    missing = np.maximum(np.diff(taken["step"], prepend=0) - 1, 0)
+    measured = np.where(first | (missing > 0), np.nan, elapsed)
     usual = _usual(measured, run.attempts)
 
     stopped = np.zeros(len(taken))
     for begin, end in stops_of(run):
         stopped += np.clip(np.minimum(marks[1:], end) - np.maximum(marks[:-1], begin), 0, None)
     stopped[~first] = 0
-    spent = np.where(unrecorded, 0, elapsed - stopped)
+    # What the time around missing steps went into is not known, unless a restart lies there too.
+    gaps = np.where(missing > 0, elapsed - stopped, 0)
+    unrecorded = np.where(first, np.minimum(gaps, missing * usual), gaps)
+    spent = elapsed - stopped - unrecorded
     paused = measured > np.maximum(_PAUSE_FACTOR * usual, usual + _SHORTEST_PAUSE)
     # Validation is work that the spec asks for.
     paused &= np.isnan(taken["validation_loss"])
@@ -73,16 +77,26 @@ def clock_of(run: Run) -> Clock:
         "pauses": (spent - work)[paused].sum(),
         "ends": down[:1].sum() + (_export_seconds(run, marks[-1]) if len(taken) else 0),
         "stopped": stopped.sum(),
-        "unrecorded": (elapsed - stopped)[unrecorded].sum(),
+        "unrecorded": unrecorded.sum(),
     }
     return Clock(start, marks[1:], measured, work, down, totals)
 
 
 def stops_of(run: Run) -> list[tuple[float, float]]:
-    """From each time that a head stopped when asked to, until the next one's claim."""
-    claims = run.log.times(Claim)
-    ends = {bisect_right(claims, n.time): n.time for n in run.notices if n.ending == "Suspended"}
-    return [(at, claims[following]) for following, at in ends.items() if following < len(claims)]
+    """The times between two heads in which the job did not hold its nodes throughout."""
+    claims, times = run.log.times(Claim), [notice.time for notice in run.notices]
+    spans = pairwise(bisect_left(times, at) for at in [*claims, math.inf])
+    heads = zip(claims, (run.notices[begin:end] for begin, end in spans), strict=True)
+    stops = []
+    for (claimed, old), (replaced, new) in pairwise(heads):
+        reasons = {notice.reason for notice in new}
+        ended = next((notice.time for notice in old if notice.ending), None)
+        # The new head's word counts. Without it, an orderly end is taken for a stop.
+        if "HeadResumed" in reasons or (ended and "HeadReplaced" not in reasons):
+            stepped = run.taken["time"][run.taken["time"] <= replaced].max(initial=claimed)
+            last_seen = max([float(stepped), *(notice.time for notice in old)])
+            stops.append((ended or last_seen, replaced))
+    return stops
 
 
 def _usual(measured: Floats, attempts: list[slice]) -> Floats:

@@ -9,8 +9,9 @@ import numpy as np
 from outlast_api.quantities import parse_seconds
 from outlast_core.output.log import Claim, Commit
 from outlast_core.policy.spikes import BASELINE_STEPS, LASTING_STEPS, spike_level
-from outlast_observability.report.clock import Clock
-from outlast_observability.report.interruptions import Interruption
+from outlast_observability.report.clock import Clock, stops_of
+from outlast_observability.report.interruptions import Failure, Interruption
+from outlast_observability.report.notices import Notice
 from outlast_observability.report.run import Run
 from outlast_observability.report.words import count, duration, number, percent
 
@@ -22,14 +23,6 @@ _PATIENCE = 3
 _FAILURES_IN_AN_HOUR = 3
 _SLOW = 0.7
 _LOW_GOODPUT = 0.8
-# Warnings that end no attempt, each with the notice that takes it back.
-_LASTING = {
-    "Straggler": "NodeQuarantined",
-    "StoreUnavailable": "SavesCaughtUp",
-    "UploadsSlow": "SavesCaughtUp",
-    "SnapshotNotCopied": "AttemptStarted",
-    "SlowTransport": "AttemptStarted",
-}
 
 
 class Health(NamedTuple):
@@ -40,7 +33,9 @@ class Health(NamedTuple):
     training: bool = False
 
 
-def health_of(run: Run, clock: Clock, interruptions: list[Interruption], now: float) -> Health:
+def health_of(
+    run: Run, clock: Clock, interruptions: list[Interruption], failures: list[Failure], now: float
+) -> Health:
     log, claims = run.log, run.log.times(Claim)
     loss = list(_loss_concerns(run))
     if log.finished:
@@ -50,21 +45,30 @@ def health_of(run: Run, clock: Clock, interruptions: list[Interruption], now: fl
     if not claims:
         return Health("neutral", "Not started", "The data is prepared, and no head has started.")
     if last := run.ending:
-        why = f"Ended {duration(now - last.time)} ago: {last.message}"
+        when = f"{duration(now - last.time)} ago: {last.message}"
         if last.ending == "Failed":
-            return Health("bad", "Failed", why, loss)
+            return Health("bad", "Failed", f"Ended {when}", loss)
         if last.ending == "Suspended":
+            why = f"The head stopped {when}. The job is suspended, or waits for another head."
             return Health("neutral", "Stopped", why, loss)
+    failing = list(_failure_concerns(failures, now))
     if not len(run.steps):
         age = now - claims[0]
         why = f"The first head started {duration(age)} ago."
+        why += f" {count(len(failures), 'failure')} so far." if failures else ""
         warned = [f"{n.reason}: {n.message}" for n in run.notices if n.warning][-1:]
-        return Health("warning" if age > _HOUR else "neutral", "No step yet", why, warned)
-    return _health_of_unended(run, clock, interruptions, now, loss)
+        worrying = failing or age > _HOUR
+        return Health("warning" if worrying else "neutral", "No step yet", why, warned + failing)
+    return _health_of_unended(run, clock, interruptions, now, loss, failing)
 
 
 def _health_of_unended(
-    run: Run, clock: Clock, interruptions: list[Interruption], now: float, loss: list[str]
+    run: Run,
+    clock: Clock,
+    interruptions: list[Interruption],
+    now: float,
+    loss: list[str],
+    failing: list[str],
 ) -> Health:
     log, claims = run.log, run.log.times(Claim)
     silence = now - clock.ended_at[-1]
@@ -73,13 +77,15 @@ def _health_of_unended(
         return Health("neutral", "Finishing", f"{ago}; the model is not written yet.", loss)
     unresolved = [each.cause for each in interruptions if each.down is None]
     concerns = [f"{cause.title}: {cause.message}" for cause in unresolved] + loss
-    concerns += _running_concerns(run, clock, interruptions, now)
+    concerns += [*failing, *_running_concerns(run, clock), *_lasting_warnings(run, now)]
     if silence < -_SHORTEST_SILENCE:
         why = f"The last step lies {duration(-silence)} ahead of this machine's clock."
         return Health("warning", "Unknown", why, loss)
     planned = bool(unresolved) and unresolved[0].kind == "planned"
     resumed = next((at for at in claims if at > clock.ended_at[-1]), -math.inf)
-    if planned and now - resumed < _START_SECONDS:
+    stops = [end for _, end in stops_of(run) if end > clock.ended_at[-1]]
+    resumed = max([resumed, *stops])
+    if (planned or stops) and not failing and now - resumed < _START_SECONDS:
         return Health("neutral", "Resuming", f"A head started {duration(now - resumed)} ago.", loss)
     if silence > _longest_silence(run, clock):
         why = f"{ago}. The job is down, hangs, waits for nodes or cannot reach its output."
@@ -124,24 +130,50 @@ def _loss_concerns(run: Run) -> Iterator[str]:
             yield f"The loss has risen from about {was} to {is_now}."
 
 
-def _running_concerns(
-    run: Run, clock: Clock, interruptions: list[Interruption], now: float
-) -> Iterator[str]:
+def _failure_concerns(failures: list[Failure], now: float) -> Iterator[str]:
+    if (recent := sum(now - each.time < _HOUR for each in failures)) >= _FAILURES_IN_AN_HOUR:
+        yield f"{recent} failures in the last hour."
+
+
+def _running_concerns(run: Run, clock: Clock) -> Iterator[str]:
     if (unsaved := _unsaved_seconds(run, clock)) is not None:
         yield f"It has trained for {duration(unsaved)} without a checkpoint."
-    failures = [i for i in interruptions if i.cause.kind == "failure" and now - i.time < _HOUR]
-    if len(failures) >= _FAILURES_IN_AN_HOUR:
-        yield f"{len(failures)} failures in the last hour."
     if (share := _share_of_usual_speed(run, clock)) < _SLOW:
         yield f"Throughput is {share:.0%} of what is usual on this many nodes."
     # A young run is mostly its start.
     if clock.counted > _HOUR and clock.goodput and clock.goodput < _LOW_GOODPUT:
         yield f"Goodput is only {percent(clock.goodput)}."
-    latest = {notice.reason: notice for notice in run.notices}
-    for reason, cure in _LASTING.items():
-        cured = latest[cure].time if cure in latest else -math.inf
-        if (notice := latest.get(reason)) and notice.time >= max(cured, now - _HOUR):
-            yield f"{reason}, {duration(now - notice.time)} ago: {notice.message}"
+
+
+def _lasting_warnings(run: Run, now: float) -> Iterator[str]:
+    """Those that end no attempt, and that nothing has taken back."""
+    for notice in {(each.reason, each.suspect): each for each in run.notices}.values():
+        cures = _cures_of(notice, run, now)
+        # A new head judges afresh, and says nothing of what has passed.
+        if cures is not None and notice.time >= max(cures + run.log.times(Claim)):
+            yield f"{notice.reason}, {duration(now - notice.time)} ago: {notice.message}"
+
+
+def _cures_of(warning: Notice, run: Run, now: float) -> list[float] | None:
+    """The times of what would take it back. None unless it is of a kind that lasts."""
+
+    def times(reason: str, suspect: str = "") -> list[float]:
+        return [n.time for n in run.notices if (n.reason, n.suspect) == (reason, suspect)]
+
+    match warning.reason:
+        case "Straggler":
+            return times("AttemptStarted") + times("NodeQuarantined", warning.suspect)
+        case "StoreUnavailable":
+            return times("SavesCaughtUp") + run.log.times(Commit)
+        case "UploadsSlow":
+            return times("SavesCaughtUp")
+        case "SnapshotNotCopied":
+            # It is repeated for as long as it holds.
+            return [*times("AttemptStarted"), now - _HOUR]
+        case "SlowTransport":
+            # It comes just before the announcement of its own attempt.
+            return [at for at in times("AttemptStarted") if at >= warning.time][1:]
+    return None
 
 
 def _unsaved_seconds(run: Run, clock: Clock) -> float | None:

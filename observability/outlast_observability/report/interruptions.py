@@ -2,9 +2,8 @@
 
 import math
 from bisect import bisect_left, bisect_right
-from collections import Counter
-from collections.abc import Iterable
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -24,13 +23,17 @@ _FAILURES = {
     "WrongResult": "Wrong result",
     "NotFinite": "Loss not finite",
     "CheckpointDamaged": "Checkpoint damaged",
+    "HeadLost": "Head lost",
 }
 _PLANNED = {
     "Shrinking": "Shrank",
     "Growing": "Grew",
     "Regrouping": "Regrouped",
     "Stopping": "Stopped",
+    "Stopped": "Stopped",
 }
+# One of these is a new head's word on the time since the head before.
+_SUCCESSIONS = {"HeadReplaced": "Head replaced", "HeadResumed": "Stopped"}
 # These also come while training goes on, so they explain only what nothing else does.
 _LAST_RESORTS = {"SnapshotLost": "Snapshot lost", "StoreUnavailable": "Store unavailable"}
 
@@ -59,6 +62,11 @@ class Interruption:
         return (self.down or 0.0) + self.repeated_seconds
 
 
+class Failure(NamedTuple):
+    time: float
+    machine: str = ""
+
+
 def interruptions_of(run: Run, clock: Clock) -> list[Interruption]:
     """Faults with no step between them are one interruption."""
     taken, found = run.taken, []
@@ -84,9 +92,25 @@ def interruptions_of(run: Run, clock: Clock) -> list[Interruption]:
     return found
 
 
-def machines_at_fault(interruptions: Iterable[Interruption]) -> Counter[str]:
-    notices = (each.cause.notice for each in interruptions)
-    return Counter(notice.suspect for notice in notices if notice and notice.suspect)
+def failures_of(run: Run, interruptions: list[Interruption]) -> list[Failure]:
+    """Each one, as `outlast_failures_total` counts them, with or without a step between."""
+    told = {notice for notice in run.notices if notice.reason in _FAILURES and not notice.ending}
+    launches = [i for i, notice in enumerate(run.notices) if notice.reason == "AttemptStarted"]
+    for begin, end in pairwise([*launches, len(run.notices)]):
+        said = run.notices[begin:end]
+        if any(notice.reason == "RolledBack" for notice in said):
+            told.update(filter(None, [_trouble(said)]))
+            continue
+        cause = _failure(said) or _plan(said)
+        cause = cause or (_last_resort(said) if end < len(run.notices) else None)
+        if cause and cause.kind == "failure" and cause.notice:
+            told.add(cause.notice)
+    # Such as a rollback whose notices are gone.
+    inferred = (
+        i for i in interruptions if i.cause.kind == "failure" and i.cause.notice not in told
+    )
+    failures = [Failure(notice.time, notice.suspect) for notice in told]
+    return sorted(failures + [Failure(each.time) for each in inferred])
 
 
 def _identity(run: Run, row: int) -> tuple[float, float]:
@@ -111,23 +135,39 @@ def _cause(
 ) -> Cause | None:
     if rolled:
         return _rollback(rolled[-1], said)
-    for notice in said:
-        if notice.reason in _FAILURES or notice.ending == "Failed":
-            title = "Job failed" if notice.ending else _FAILURES[notice.reason]
-            return Cause("failure", title, notice.message, notice)
-    if new_head and not any(n.ending or n.reason == "Stopping" for n in said):
+    if failure := _failure(said):
+        return failure
+    if new_head and not any(n.ending or n.reason in ("Stopping", *_SUCCESSIONS) for n in said):
         claimed = next((time for time in run.log.times(Claim) if time > at), math.inf)
         if said and said[0].time < claimed:
             return Cause("failure", "Head lost", "it logged no end, and a new head took over")
         return Cause("unknown", "New head", "no stored log says why")
+    return _plan(said)
+
+
+def _failure(said: list[Notice]) -> Cause | None:
     for notice in said:
-        if notice.reason in _PLANNED or notice.ending == "Suspended":
-            return Cause("planned", _PLANNED.get(notice.reason, "Stopped"), notice.message, notice)
+        if notice.reason in _FAILURES or notice.ending == "Failed":
+            title = "Job failed" if notice.ending else _FAILURES[notice.reason]
+            return Cause("failure", title, notice.message, notice)
     return None
 
 
+def _plan(said: list[Notice]) -> Cause | None:
+    # Only the next head knows whether a stop was a handover.
+    for titles in _SUCCESSIONS, _PLANNED:
+        if notice := next((n for n in said if n.reason in titles), None):
+            return Cause("planned", titles[notice.reason], notice.message, notice)
+    return None
+
+
+def _trouble(said: list[Notice]) -> Notice | None:
+    """What led to a rollback."""
+    return next((n for n in reversed(said) if n.reason in ("LossSpike", "NotFinite")), None)
+
+
 def _rollback(entry: Rollback, said: list[Notice]) -> Cause:
-    notice = next((n for n in reversed(said) if n.reason in ("LossSpike", "NotFinite")), None)
+    notice = _trouble(said)
     message = notice.message if notice else f"the loss went wrong at step {entry.onset:,}"
     if skipped := sum(phase.skip_steps for phase in entry.skipped):
         message += f"; batches skipped so far: {skipped:,}"

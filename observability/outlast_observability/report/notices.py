@@ -21,17 +21,25 @@ class Notice(NamedTuple):
     ending: str = ""
     """The phase in which the head ended, if this is its last word."""
     suspect: str = ""
-    """The machine that a failure is held against."""
+    """The machine that a fault is held against."""
 
 
-def read_notices(output: str) -> list[Notice]:
+class Said(NamedTuple):
+    notices: list[Notice]
+    job_name: str | None
+
+
+def read_said(output: str) -> Said:
     heads = StoredLogs(output, Choice(role="head")).sizes()
     parts = [head.uri(output, part) for head, sizes in heads.items() for part in sizes]
     with ThreadPoolExecutor(32) as pool:
-        return sorted(notice for found in pool.map(_notices_in, parts) for notice in found)
+        lines = [line for found in pool.map(_notices_in, parts) for line in found]
+    # A job of another name may have taken the output over.
+    name = max(lines, key=lambda line: line.time).job if lines else None
+    return Said(sorted(map(_notice, lines)), name and redact(name))
 
 
-def _notices_in(uri: str) -> list[Notice]:
+def _notices_in(uri: str) -> list[LogLine]:
     try:
         content = storage.read(uri)
     except FileNotFoundError:
@@ -39,18 +47,15 @@ def _notices_in(uri: str) -> list[Notice]:
         return []
     lines = (LogLine.decode(line) for line in content.split(b"\n") if _HAS_REASON in line)
     # The last word of a replaced head comes amid those of the new one, and ends nothing.
-    return [
-        _notice(line, line.reason)
-        for line in lines
-        if line and line.reason and line.reason != "Superseded"
-    ]
+    return [line for line in lines if line and line.reason and line.reason != "Superseded"]
 
 
-def _notice(line: LogLine, reason: str) -> Notice:
+def _notice(line: LogLine) -> Notice:
+    assert line.reason
     # Before it is cut, since half a secret is not recognised.
     text = redact(line.message).partition("\n")[0]
     text = text if len(text) <= _LONGEST_MESSAGE else f"{text[:_LONGEST_MESSAGE]}…"
     warning = line.level == "warning"
     return Notice(
-        line.time.timestamp(), reason, text, warning, line.phase or "", line.suspect or ""
+        line.time.timestamp(), line.reason, text, warning, line.phase or "", line.suspect or ""
     )

@@ -23,7 +23,7 @@ _USES: dict[Use, str] = {
     "restarts": "Restarts",
     "pauses": "Pauses",
     "ends": "Start and export",
-    "stopped": "Stopped on request",
+    "stopped": "Stopped",
     "unrecorded": "Missing from the history",
 }
 # SVG scales its text with it, so each class of screen gets a drawing of its own.
@@ -33,8 +33,10 @@ _TIMELINE_WIDTHS = {"wide": 1120, "medium": 700, "narrow": 350}
 def summaries_of(outputs: Sequence[str], now: float) -> list[Summary]:
     if len(outputs := list(dict.fromkeys(outputs))) > len(RUN_COLOURS):
         raise InputError(f"a report compares at most {len(RUN_COLOURS)} outputs")
-    named = zip(_names_of(outputs), outputs, strict=True)
-    return [Summary(name, read_run(output), now) for name, output in named]
+    runs, ends = list(map(read_run, outputs)), _ends_of(outputs)
+    names = [run.job_name or end for run, end in zip(runs, ends, strict=True)]
+    named = zip(names if len(set(names)) == len(runs) else ends, runs, strict=True)
+    return [Summary(name, run, now) for name, run in named]
 
 
 def page_of(summaries: Sequence[Summary]) -> str:
@@ -59,8 +61,8 @@ def _timelines_of(summary: Summary) -> dict[str, Markup]:
     }
 
 
-def _names_of(outputs: Sequence[str]) -> list[str]:
-    """An output does not hold its job's name, so: as little of their ends as tells them apart."""
+def _ends_of(outputs: Sequence[str]) -> list[str]:
+    """As little of their ends as tells them apart."""
     places = [redact(each if "://" in each else os.path.abspath(each)) for each in outputs]
     paths = [PurePosixPath(place).parts for place in places]
     for length in range(1, max(map(len, paths))):

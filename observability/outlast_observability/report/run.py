@@ -11,7 +11,7 @@ from outlast_core.output.checks import check_is_output
 from outlast_core.output.experience import Experience, read_experience
 from outlast_core.output.history import in_force
 from outlast_core.output.log import Claim, Rollback, RunLog
-from outlast_observability.report.notices import Notice, read_notices
+from outlast_observability.report.notices import Notice, read_said
 from outlast_observability.report.steps import Steps, attempts_in, read_steps
 
 
@@ -21,6 +21,7 @@ class Run:
     taken: Steps
     """By all attempts."""
     notices: list[Notice]
+    job_name: str | None
     experience: Experience
 
     @cached_property
@@ -66,7 +67,7 @@ def read_run(output: str) -> Run:
     if log.finished:
         # It may have finished just now.
         taken = taken if _reaches(taken, log.job.training.steps) else read_steps(output)
-    return Run(log, taken, read_notices(output), read_experience(output))
+    return Run(log, taken, *read_said(output), read_experience(output))
 
 
 def _reaches(taken: Steps, step: int) -> bool:

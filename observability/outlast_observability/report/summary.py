@@ -1,6 +1,6 @@
 """What the page says about one run."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from outlast_core.output.experience import Experience
-from outlast_observability.report.clock import Clock, clock_of
+from outlast_observability.report.clock import Clock, clock_of, stops_of
 from outlast_observability.report.health import (
     Health,
     health_of,
@@ -16,9 +16,10 @@ from outlast_observability.report.health import (
     tokens_per_second,
 )
 from outlast_observability.report.interruptions import (
+    Failure,
     Interruption,
+    failures_of,
     interruptions_of,
-    machines_at_fault,
 )
 from outlast_observability.report.notices import Notice
 from outlast_observability.report.run import Run
@@ -57,8 +58,12 @@ class Summary:
         return interruptions_of(self.run, self.clock)
 
     @cached_property
+    def failures(self) -> list[Failure]:
+        return failures_of(self.run, self.interruptions)
+
+    @cached_property
     def health(self) -> Health:
-        return health_of(self.run, self.clock, self.interruptions, self.now)
+        return health_of(self.run, self.clock, self.interruptions, self.failures, self.now)
 
     @property
     def description(self) -> str:
@@ -79,7 +84,7 @@ class Summary:
 
     @cached_property
     def machines(self) -> list[tuple[str, int]]:
-        return machines_at_fault(self.interruptions).most_common()
+        return Counter(each.machine for each in self.failures if each.machine).most_common()
 
     @cached_property
     def warnings(self) -> list[Notice]:
@@ -139,21 +144,24 @@ class Summary:
         return Figure("Goodput", percent(goodput) if goodput else _NONE, note)
 
     def _failures(self) -> Figure:
-        failures = [each for each in self.interruptions if each.cause.kind == "failure"]
+        costly = [each for each in self.interruptions if each.cause.kind == "failure"]
         unknown = [each for each in self.interruptions if each.cause.kind == "unknown"]
-        notes = [f"cost {self._cost(failures)}"] if failures else []
+        notes = [f"cost {self._cost(costly)}"] if costly else []
         if unknown:
             restarts = count(len(unknown), "unexplained restart")
             notes.append(f"{restarts} cost {self._cost(unknown)}")
-        value = f"{len(failures):,}" if not unknown else f"≥ {len(failures):,}" if failures else "?"
+        known = len(self.failures)
+        value = f"{known:,}" if not unknown else f"≥ {known:,}" if known else "?"
         return Figure("Failures", value, "; ".join(notes))
 
     def _cost(self, interruptions: list[Interruption]) -> str:
         cost = sum(each.cost for each in interruptions)
         if (last := interruptions[-1]).down is None:
             ending = self.run.ending
-            until = ending.time if ending and ending.ending == "Suspended" else self.now
-            return f"{duration(cost + until - last.time)} so far"
+            cost += max((ending.time if ending else self.now) - last.time, 0)
+            stops = stops_of(self.run)
+            cost -= sum(max(end - max(begin, last.time), 0) for begin, end in stops)
+            return duration(max(cost, 0)) + " so far" * (not ending)
         return f"{duration(cost)} ({percent(cost / (self.clock.counted or 1))})"
 
     def _saved(self) -> Figure:

@@ -5,6 +5,7 @@ import random
 
 import pytest
 
+from outlast_observability.report.page import page_of
 from tests.observability.report.script import Script, started
 
 
@@ -122,3 +123,54 @@ def test_a_store_that_is_behind_is_a_concern_until_it_catches_up(script):
     script.warn("UploadsSlow: an upload took 9 min").train(10)
     assert concerns(script) == ["UploadsSlow, 10 s ago: an upload took 9 min"]
     assert concerns(script.say("SavesCaughtUp: step 210 is stored")) == []
+
+
+def test_a_machine_that_fails_again_and_again_with_no_step_between_is_a_concern(script):
+    for machine in "gpu-1", *["gpu-7"] * 4:
+        script.lose(machine=machine).wait(30).launch().wait(5)
+    summary = script.train(5).summary()
+    assert summary.health.concerns == ["5 failures in the last hour."]
+    assert summary.machines == [("gpu-7", 4), ("gpu-1", 1)]
+    assert summary.figures[4][:2] == ("Failures", "5")
+    assert len(summary.interruptions) == 1
+
+
+def test_failures_before_the_first_step_count(tmp_path):
+    script = started(tmp_path)
+    for _ in range(20):
+        script.wait(1).warn("RankFailed: died of SIGSEGV", suspect="gpu-1").wait(60).launch()
+    summary = script.summary()
+    assert summary.health[:2] == ("warning", "No step yet")
+    assert "20 failures in the last hour." in summary.health.concerns
+    assert "<b>gpu-1</b> (20)" in page_of([summary])
+    assert ("Failures", "20", "") in script.train(5).summary().figures
+    assert verdict(script) == ("warning", "Needs attention")
+
+
+def test_a_straggler_lasts_until_its_own_quarantine_or_the_next_attempt(script):
+    for machine in "ab":
+        script.warn(f"Straggler: {machine}", suspect=machine)
+    script.train(4800).commit().warn("NodeQuarantined: c", suspect="c")
+    assert concerns(script) == [f"Straggler, 1 h 20 min ago: {machine}" for machine in "ab"]
+    script.warn("NodeQuarantined: a", suspect="a")
+    assert concerns(script) == ["Straggler, 1 h 20 min ago: b"]
+    assert concerns(script.launch().train(5)) == []
+
+
+def test_a_slow_transport_is_not_cured_by_the_start_of_its_own_attempt(script):
+    script.warn("SlowTransport: sockets").wait(0.001).launch().train(10)
+    assert concerns(script) == ["SlowTransport, 10 s ago: sockets"]
+    assert concerns(script.launch().train(5)) == []
+
+
+def test_any_later_commit_cures_an_unavailable_store(script):
+    script.wait(1).warn("StoreUnavailable: no answer; trying again").train(10)
+    assert concerns(script) == ["StoreUnavailable, 10 s ago: no answer; trying again"]
+    assert concerns(script.commit()) == []
+    assert script.summary().failures == []
+
+
+def test_a_job_whose_head_died_before_a_suspension_resumes(script):
+    script.wait(1e5).claim().warn("HeadLost: died").say("HeadResumed: not counted").wait(60)
+    assert verdict(script) == ("neutral", "Resuming")
+    assert ("Failures", "1", "cost 1 min so far") in script.summary().figures

@@ -4,8 +4,9 @@ import subprocess
 import sys
 
 from outlast_api.log_lines import LogLine
+from outlast_observability.report.page import summaries_of
 from outlast_observability.report.run import read_run
-from tests.observability.report.script import Script
+from tests.observability.report.script import START, Script
 
 HEAD = """
 import logging, sys
@@ -41,3 +42,13 @@ def test_what_a_real_head_logs_is_understood(tmp_path):
         ("NodeLost", "lost node-3: its connection closed", True, "", "gpu-a"),
         ("TrainingFailed", "rank 0 on node-1: boom", False, "Failed", ""),
     ]
+
+
+def test_a_run_is_named_by_its_job_unless_that_tells_no_two_apart(tmp_path):
+    def names(*jobs):
+        scripts = [Script(tmp_path / f"{len(jobs)}/out-{i}").claim() for i in range(len(jobs))]
+        said = (s.say("AttemptStarted: x", job=job) for s, job in zip(scripts, jobs, strict=True))
+        return [each.name for each in summaries_of([script.store() for script in said], START)]
+
+    assert names("llm", None, "sft") == ["llm", "out-1", "sft"]
+    assert names("llm", "llm") == ["out-0", "out-1"]

@@ -116,3 +116,45 @@ def test_any_run_agrees_with_its_history_and_adds_up(tmp_path, seed):
     assert sum(totals.values()) == pytest.approx(script.now - START)
     costs = sum(each.cost for each in summary.interruptions)
     assert costs == pytest.approx(totals["restarts"] + totals["repeated"])
+
+
+@pytest.mark.parametrize(
+    ("died", "word", "use", "cause"),
+    [
+        (False, "HeadReplaced", "restarts", ("planned", "Head replaced")),
+        (False, "HeadResumed", "stopped", ("planned", "Stopped")),
+        (True, "HeadReplaced", "restarts", ("failure", "Head lost")),
+        (True, "HeadResumed", "stopped", ("failure", "Head lost")),
+    ],
+)
+def test_the_new_head_decides_on_the_time_between_heads(tmp_path, died, word, use, cause):
+    script = started(tmp_path).train(10).say("Stopping: saving before the stop").train(1)
+    if died:
+        script.wait(6000).claim().warn("HeadLost: died")
+    else:
+        script.say("Suspended (Stopped): step 11 is saved").wait(6000).claim()
+    summary = script.say(f"{word}: so it is").wait(0.001).launch().train(9).summary()
+    assert spent(summary) == {"useful": 20, use: 6000}
+    assert causes(summary) == [cause]
+    assert len(summary.failures) == died
+
+
+def test_the_failure_that_ends_a_job_counts_once_and_stops_costing(tmp_path):
+    script = started(tmp_path).train(10).lose(machine="a").wait(5).launch().wait(5)
+    summary = script.say("Failed (TrainingFailed): boom", suspect="a").wait(30 * 86400).summary()
+    assert ("Failures", "2", "cost 10 s") in summary.figures
+    assert summary.machines == [("a", 2)]
+
+
+def test_a_spike_is_a_failure_only_if_it_is_rolled_back(tmp_path):
+    script = started(tmp_path).train(10).warn("LossSpike: training goes on").train(10)
+    assert script.summary().failures == []
+    for reason in "LossSpike", "NotFinite":
+        script.warn(f"{reason}: x").roll_back(15).warn("RolledBack: y").wait(1)
+        script.launch(after=10).train(10)
+    assert len(script.summary().failures) == 2
+
+
+def test_steps_that_are_missing_before_a_restart_do_not_hide_its_cost(tmp_path):
+    script = started(tmp_path).train(100).wait(2).lose().wait(3600).launch(after=102).train(10)
+    assert spent(script.summary()) == {"useful": 110, "restarts": 3600, "unrecorded": 2}
