@@ -5,44 +5,61 @@ groups:
   rules:
   - record: job_name:outlast_step_seconds:max
     expr: |-
-      max by (job_namespace, job_kind, job_name) (outlast_step_seconds)
-      or max by (job_namespace, job_kind, job_name) (outlast_planned_step_seconds)
-      or 0 * max by (job_namespace, job_kind, job_name) (outlast_step)
+      max by (job_namespace, job_kind, job_name) (outlast_step_seconds{job_name!=""})
+      or max by (job_namespace, job_kind, job_name) (outlast_planned_step_seconds{job_name!=""})
+      or 0 * max by (job_namespace, job_kind, job_name) (outlast_step{job_name!=""})
   - record: job_name:outlast_held:max
     expr: |-
-      max by (job_namespace, job_kind, job_name) (outlast_operator_job_info{phase="Suspended"})
-      or max by (job_namespace, job_kind, job_name) (outlast_operator_job_info{reason=~"Queued|Preempted|Stopping"})
-      or max by (job_namespace, job_kind, job_name) (outlast_state_info{phase=~"Suspended|Succeeded|Failed"})
+      max by (job_namespace, job_kind, job_name) (outlast_operator_job_info{job_name!="", phase="Suspended"})
+      or max by (job_namespace, job_kind, job_name) (outlast_operator_job_info{job_name!="", reason=~"Queued|Preempted|Stopping"})
+      or max by (job_namespace, job_kind, job_name) (outlast_state_info{job_name!="", phase=~"Suspended|Succeeded|Failed"})
   - record: job_name:outlast_waiting:max
     expr: |-
       (
-        max by (job_namespace, job_kind, job_name) (outlast_state_info{reason="WaitingForNodes"})
-        or max by (job_namespace, job_kind, job_name) (outlast_operator_job_info{phase="Pending", reason=~"Unschedulable|PodsRefused|PodsStarting"})
+        max by (job_namespace, job_kind, job_name) (outlast_state_info{job_name!="", reason="WaitingForNodes"})
+        or max by (job_namespace, job_kind, job_name) (outlast_operator_job_info{job_name!="", phase="Pending", reason=~"Unschedulable|PodsRefused|PodsStarting"})
+        or max by (job_namespace, job_kind, job_name) (outlast_operator_job_info{job_name!="", reason=~"NodesFreed|WaitingForNodes"})
       )
       unless job_name:outlast_held:max
   - record: job_name:outlast_overdue:max
     expr: |-
       (
-        min by (job_namespace, job_kind, job_name) (outlast_progress_age_seconds) > 60 + 3 * job_name:outlast_step_seconds:max
+        min by (job_namespace, job_kind, job_name) (outlast_progress_age_seconds{job_name!=""}) > 60 + 3 * job_name:outlast_step_seconds:max
         or (
-          max by (job_namespace, job_kind, job_name) (outlast_operator_job_info{phase="Recovering"})
-          or max by (job_namespace, job_kind, job_name) (outlast_operator_job_info{reason="HeadNotAnswering"})
-        ) unless max by (job_namespace, job_kind, job_name) (outlast_progress_age_seconds)
+          max by (job_namespace, job_kind, job_name) (outlast_operator_job_info{job_name!="", phase="Recovering"})
+          or max by (job_namespace, job_kind, job_name) (outlast_operator_job_info{job_name!="", reason="HeadNotAnswering"})
+        ) unless max by (job_namespace, job_kind, job_name) (outlast_progress_age_seconds{job_name!=""})
       )
-      unless (job_name:outlast_held:max or job_name:outlast_waiting:max or max by (job_namespace, job_kind, job_name) (outlast_state_info{reason="Exporting"}))
-  - record: job_name:outlast_unsaved_since_seconds:min
+      unless (job_name:outlast_held:max or job_name:outlast_waiting:max or max by (job_namespace, job_kind, job_name) (outlast_state_info{job_name!="", reason="Exporting"}))
+  - record: job_name:outlast_unsaved_after_step:max
     expr: |-
-      (job_name:outlast_unsaved_since_seconds:min or time() + 0 * max by (job_namespace, job_kind, job_name) (outlast_step))
-      and max by (job_namespace, job_kind, job_name) (outlast_step) > (max by (job_namespace, job_kind, job_name) (outlast_checkpoint_step) or 0 * max by (job_namespace, job_kind, job_name) (outlast_step))
+      (max by (job_namespace, job_kind, job_name) (outlast_checkpoint_step{job_name!=""}) or 0 * max by (job_namespace, job_kind, job_name) (outlast_step{job_name!=""})) < max by (job_namespace, job_kind, job_name) (outlast_step{job_name!=""})
   - record: job_name:outlast_loss:median15m
     expr: |-
-      quantile_over_time(0.5, max by (job_namespace, job_kind, job_name) (outlast_loss)[15m:15s])
-      and count_over_time(max by (job_namespace, job_kind, job_name) (outlast_loss)[15m:15s]) >= 40
+      quantile_over_time(0.5, max by (job_namespace, job_kind, job_name) (outlast_loss{job_name!=""} and outlast_tokens_per_second{job_name!=""} > 0)[15m:15s])
+      and count_over_time(max by (job_namespace, job_kind, job_name) (outlast_loss{job_name!=""} and outlast_tokens_per_second{job_name!=""} > 0)[15m:15s]) / 4 >= 10
+  - record: job_name:outlast_loss_risen:max
+    expr: |-
+      job_name:outlast_loss:median15m - min_over_time(job_name:outlast_loss:median15m[6h]) > 0.25
+      and max by (job_namespace, job_kind, job_name) (outlast_step{job_name!=""}) >= 0.9 * max by (job_namespace, job_kind, job_name) (max_over_time(outlast_step{job_name!=""}[6h]))
+  - record: worker:outlast_straggling:max
+    expr: |-
+      max by (job_namespace, job_kind, job_name, worker, machine) (avg_over_time(outlast_node_slowdown_ratio{job_name!=""}[10m]) and outlast_node_slowdown_ratio{job_name!=""}) > 2.0
+      or max by (job_namespace, job_kind, job_name, worker, machine) (avg_over_time(outlast_node_slowdown_ratio{job_name!=""}[10m]) and outlast_node_slowdown_ratio{job_name!=""}) > 1.25 unless on (job_namespace, job_kind, job_name) max by (job_namespace, job_kind, job_name) (outlast_gpus{job_name!=""}) == 0
+  - record: job_name:outlast_below_plan:max
+    expr: |-
+      (max by (job_namespace, job_kind, job_name) (outlast_tokens_per_second{job_name!=""}) > 0)
+      / max by (job_namespace, job_kind, job_name) (outlast_planned_tokens_per_second{job_name!=""}) < 0.5
+      and max by (job_namespace, job_kind, job_name) (outlast_gpus{job_name!=""}) > 0
+  - record: job_name:outlast_unseen:max
+    expr: |-
+      max by (job_namespace, job_kind, job_name) (outlast_operator_job_info{job_name!="", phase="Running", reason!="HeadNotAnswering"})
+      unless max by (job_namespace, job_kind, job_name) (outlast_state_info{job_name!=""})
   - alert: OutlastJobStalled
     expr: |-
       job_name:outlast_overdue:max and (
         count_over_time(job_name:outlast_overdue:max[30m:15s]) / 4 >= 15
-        or count_over_time(job_name:outlast_overdue:max[4m:15s]) / 4 >= 2 and max by (job_namespace, job_kind, job_name) (outlast_gpus) == 0
+        or count_over_time(job_name:outlast_overdue:max[4m:15s]) / 4 >= 2 and max by (job_namespace, job_kind, job_name) (outlast_gpus{job_name!=""}) == 0
       )
     for: 0s
     labels:
@@ -52,9 +69,8 @@ groups:
       runbook: docs/runbook.md#outlastjobstalled
   - alert: OutlastJobDiverging
     expr: |-
-      job_name:outlast_loss:median15m - min_over_time(job_name:outlast_loss:median15m[6h]) > 0.25
-      and max by (job_namespace, job_kind, job_name) (outlast_step) >= 0.9 * max by (job_namespace, job_kind, job_name) (max_over_time(outlast_step[6h]))
-    for: 10m
+      job_name:outlast_loss_risen:max and count_over_time(job_name:outlast_loss_risen:max[15m:15s]) / 4 >= 10
+    for: 0s
     labels:
       severity: critical
     annotations:
@@ -62,9 +78,12 @@ groups:
       runbook: docs/runbook.md#outlastjobdiverging
   - alert: OutlastCheckpointTooOld
     expr: |-
-      min by (job_namespace, job_kind, job_name) (outlast_checkpoint_age_seconds) > 60 + 3 * (max by (job_namespace, job_kind, job_name) (outlast_checkpoint_max_interval_seconds) + job_name:outlast_step_seconds:max)
-      and time() - job_name:outlast_unsaved_since_seconds:min > 60 + 3 * (max by (job_namespace, job_kind, job_name) (outlast_checkpoint_max_interval_seconds) + job_name:outlast_step_seconds:max)
-    for: 1m
+      min by (job_namespace, job_kind, job_name) (outlast_checkpoint_age_seconds{job_name!=""}) > 120 + 3 * (max by (job_namespace, job_kind, job_name) (outlast_checkpoint_max_interval_seconds{job_name!=""}) + job_name:outlast_step_seconds:max)
+      and (
+        60 * count_over_time((job_name:outlast_unsaved_after_step:max == job_name:outlast_unsaved_after_step:max @ end())[60m:15s]) / 4 > 120 + 3 * (max by (job_namespace, job_kind, job_name) (outlast_checkpoint_max_interval_seconds{job_name!=""}) + job_name:outlast_step_seconds:max)
+        or 900 * (count_over_time((job_name:outlast_unsaved_after_step:max == job_name:outlast_unsaved_after_step:max @ end())[1d:15m]) - 1) > clamp_max(120 + 3 * (max by (job_namespace, job_kind, job_name) (outlast_checkpoint_max_interval_seconds{job_name!=""}) + job_name:outlast_step_seconds:max), 12 * 3600)
+      )
+    for: 0s
     labels:
       severity: critical
     annotations:
@@ -72,7 +91,7 @@ groups:
       runbook: docs/runbook.md#outlastcheckpointtooold
   - alert: OutlastJobFailingRepeatedly
     expr: |-
-      sum by (job_namespace, job_kind, job_name) (max by (job_namespace, job_kind, job_name, cause) (max_over_time(outlast_failures_total[5m])) - min by (job_namespace, job_kind, job_name, cause) (min_over_time(outlast_failures_total[1h]))) >= 3
+      sum by (job_namespace, job_kind, job_name) (max by (job_namespace, job_kind, job_name, cause) (max_over_time(outlast_failures_total{job_name!=""}[5m])) - min by (job_namespace, job_kind, job_name, cause) (min_over_time(outlast_failures_total{job_name!=""}[1h]))) >= 3
     for: 5m
     labels:
       severity: warning
@@ -81,7 +100,7 @@ groups:
       runbook: docs/runbook.md#outlastjobfailingrepeatedly
   - alert: OutlastJobFailed
     expr: |-
-      max by (job_namespace, job_kind, job_name, reason) (outlast_operator_job_failure_time_seconds)
+      max by (job_namespace, job_kind, job_name, reason) (outlast_operator_job_failure_time_seconds{job_name!=""})
     for: 0s
     labels:
       severity: critical
@@ -90,9 +109,8 @@ groups:
       runbook: docs/runbook.md#outlastjobfailed
   - alert: OutlastStraggler
     expr: |-
-      max by (job_namespace, job_kind, job_name, worker, machine) (avg_over_time(outlast_node_slowdown_ratio[10m]) and outlast_node_slowdown_ratio) > 2
-      or max by (job_namespace, job_kind, job_name, worker, machine) (avg_over_time(outlast_node_slowdown_ratio[10m]) and outlast_node_slowdown_ratio) > 1.2 unless on (job_namespace, job_kind, job_name) max by (job_namespace, job_kind, job_name) (outlast_gpus) == 0
-    for: 30m
+      worker:outlast_straggling:max and count_over_time(worker:outlast_straggling:max[40m:15s]) / 4 >= 30
+    for: 0s
     labels:
       severity: warning
     annotations:
@@ -100,10 +118,8 @@ groups:
       runbook: docs/runbook.md#outlaststraggler
   - alert: OutlastThroughputLow
     expr: |-
-      (max by (job_namespace, job_kind, job_name) (outlast_tokens_per_second) > 0)
-      / max by (job_namespace, job_kind, job_name) (outlast_planned_tokens_per_second) < 0.5
-      and max by (job_namespace, job_kind, job_name) (outlast_gpus) > 0
-    for: 30m
+      job_name:outlast_below_plan:max and count_over_time(job_name:outlast_below_plan:max[40m:15s]) / 4 >= 30
+    for: 0s
     labels:
       severity: warning
     annotations:
@@ -111,7 +127,7 @@ groups:
       runbook: docs/runbook.md#outlastthroughputlow
   - alert: OutlastGoodputLow
     expr: |-
-      sum by (job_namespace, job_kind, job_name) (max by (job_namespace, job_kind, job_name, cause) (max_over_time(outlast_lost_seconds_total{cause!="start"}[5m])) - min by (job_namespace, job_kind, job_name, cause) (min_over_time(outlast_lost_seconds_total{cause!="start"}[6h]))) / (6 * 3600) > 0.1
+      sum by (job_namespace, job_kind, job_name) (max by (job_namespace, job_kind, job_name, cause) (max_over_time(outlast_lost_seconds_total{job_name!="", cause!="start"}[5m])) - min by (job_namespace, job_kind, job_name, cause) (min_over_time(outlast_lost_seconds_total{job_name!="", cause!="start"}[6h]))) / (6 * 3600) > 0.1
     for: 5m
     labels:
       severity: warning
@@ -120,7 +136,7 @@ groups:
       runbook: docs/runbook.md#outlastgoodputlow
   - alert: OutlastWaitingForNodes
     expr: |-
-      job_name:outlast_waiting:max and count_over_time(job_name:outlast_waiting:max[30m:15s]) / 4 >= 15 and max by (job_namespace, job_kind, job_name) (outlast_step) > 0
+      job_name:outlast_waiting:max and count_over_time(job_name:outlast_waiting:max[30m:15s]) / 4 >= 15 and (max by (job_namespace, job_kind, job_name) (outlast_step{job_name!=""}) > 0 or max by (job_namespace, job_kind, job_name) (outlast_operator_job_info{job_name!="", phase="Recovering"}))
     for: 0s
     labels:
       severity: critical
@@ -129,13 +145,22 @@ groups:
       runbook: docs/runbook.md#outlastwaitingfornodes
   - alert: OutlastWaitingForNodes
     expr: |-
-      job_name:outlast_waiting:max and count_over_time(job_name:outlast_waiting:max[30m:15s]) / 4 >= 15 unless max by (job_namespace, job_kind, job_name) (outlast_step) > 0
+      job_name:outlast_waiting:max and count_over_time(job_name:outlast_waiting:max[30m:15s]) / 4 >= 15 unless (max by (job_namespace, job_kind, job_name) (outlast_step{job_name!=""}) > 0 or max by (job_namespace, job_kind, job_name) (outlast_operator_job_info{job_name!="", phase="Recovering"}))
     for: 0s
     labels:
       severity: warning
     annotations:
       summary: '{{ $labels.job_kind }} {{ with $labels.job_namespace }}{{ . }}/{{ end }}{{ $labels.job_name }} has too few nodes to start.'
       runbook: docs/runbook.md#outlastwaitingfornodes
+  - alert: OutlastJobNotMonitored
+    expr: |-
+      job_name:outlast_unseen:max and count_over_time(job_name:outlast_unseen:max[20m:15s]) / 4 >= 15
+    for: 0s
+    labels:
+      severity: warning
+    annotations:
+      summary: '{{ $labels.job_kind }} {{ with $labels.job_namespace }}{{ . }}/{{ end }}{{ $labels.job_name }} runs, but Prometheus has no metrics of it, so most alerts cannot fire.'
+      runbook: docs/runbook.md#outlastjobnotmonitored
   - alert: OutlastOperatorDown
     expr: |-
       absent(outlast_operator_start_time_seconds)

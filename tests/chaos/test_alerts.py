@@ -6,7 +6,7 @@ import time
 import pytest
 
 from outlast_observability.alerts.rules import RULES_FILE
-from outlast_observability.alerts.states import OVERDUE, UNSAVED_SINCE
+from outlast_observability.alerts.states import OVERDUE, UNSAVED
 from tests.chaos.rigged_run import RiggedRun
 from tests.chaos.s3_proxy import S3Proxy
 from tests.jobs import small_job
@@ -25,7 +25,7 @@ def test_a_lost_store_and_a_hang_raise_their_alerts(s3, s3_server, prometheus_to
         run.wait_for(run.stored_step, "a checkpoint")
         target = static_target(re.search(r"metrics at http://([^/]+)", run.said)[1])
         with Prometheus(prometheus_tools, tmp_path / "prom", [target], [RULES_FILE]) as prometheus:
-            run.wait_for(lambda: prometheus.query(UNSAVED_SINCE.name), "the rules to see the job")
+            run.wait_for(lambda: prometheus.query(UNSAVED.name), "the rules to see the job")
             assert not prometheus.query(OVERDUE.name)
             assert not job_alerts(prometheus) | job_alerts(prometheus, "pending")
 

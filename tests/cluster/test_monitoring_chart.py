@@ -49,7 +49,14 @@ def test_with_the_crds_prometheus_gets_the_pods_and_the_rules(monitoring):
     assert objects["PrometheusRule", "outlast"]["spec"] == YAML(typ="safe").load(RULES_FILE)
 
 
-def test_without_them_the_operator_has_scrape_annotations():
+@pytest.mark.parametrize("monitoring", [{}, None, {"dashboards": None}])
+def test_grafana_gets_the_dashboards_by_default(monitoring):
+    objects = rendered("-stemplates/dashboards.yaml", monitoring=monitoring)
+    labels = [each["metadata"]["labels"]["grafana_dashboard"] for each in objects.values()]
+    assert labels == ["1"] * 3
+
+
+def test_without_the_crds_the_operator_has_scrape_annotations():
     objects = rendered()
     assert not {kind for kind, _ in objects} & {"PodMonitor", "PrometheusRule"}
     pod = objects["Deployment", "outlast-operator"]["spec"]["template"]

@@ -1,4 +1,6 @@
-{{- $wanted := .Values.monitoring.dashboards -}}
+{{- /* The values are missing after `helm upgrade --reuse-values` from a chart that had none. */ -}}
+{{- $defaults := dict "enabled" true "labels" (dict "grafana_dashboard" "1") -}}
+{{- $wanted := (.Values.monitoring).dashboards | default $defaults -}}
 {{- if $wanted.enabled }}
 {{- /* Read as files, since Grafana's legends look like templates. */ -}}
 {{- range $path, $_ := .Files.Glob "dashboards/*.json" }}

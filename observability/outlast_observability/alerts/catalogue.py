@@ -4,18 +4,25 @@ from dataclasses import replace
 
 from outlast_observability.alerts.rules import Alert, Rule
 from outlast_observability.alerts.states import (
+    BELOW_PLAN,
     JOB,
-    MEDIAN_LOSS,
+    LOSS_RISEN,
     ON_CPUS,
     OVERDUE,
     RECORDINGS,
     STEP,
     STEP_SECONDS,
-    UNSAVED_SINCE,
+    STRAGGLING,
+    UNSAVED,
+    UNSEEN,
     WAITING,
     highest,
+    lasts,
     lowest,
     minutes,
+    now,
+    operator_says,
+    select,
 )
 
 # A job under `outlast run` has no namespace.
@@ -24,14 +31,15 @@ _THE_JOB = (
 )
 
 
-def _rise(counter: str, window: str) -> str:
+def _rise(counter: str, window: str, *matchers: str) -> str:
     """Over all causes. `increase` would take a new head's small dip for a reset to zero.
 
     The latest value outlives its head by five minutes, so an alert on this must last as long, or
     it would fire for a new job that has the name of an old one.
     """
-    latest = highest(f"max_over_time({counter}[5m])", "cause")
-    earliest = lowest(f"min_over_time({counter}[{window}])", "cause")
+    series = select(counter, *matchers)
+    latest = highest(f"max_over_time({series}[5m])", "cause")
+    earliest = lowest(f"min_over_time({series}[{window}])", "cause")
     return f"sum by ({JOB}) ({latest} - {earliest})"
 
 
@@ -50,29 +58,32 @@ STALLED = Alert(
     f"{_THE_JOB} should be training, and finishes no step.",
 )
 
-# A job whose step is far below its highest is a new one of the same name.
 DIVERGING = Alert(
     "OutlastJobDiverging",
     "critical",
-    f"""
-    {MEDIAN_LOSS} - min_over_time({MEDIAN_LOSS}[6h]) > 0.25
-    and {STEP} >= 0.9 * {highest("max_over_time(outlast_step[6h])")}
-    """,
-    "10m",
+    lasts(LOSS_RISEN, 10, of_last=15),
+    "0s",
     f'The loss of {_THE_JOB} is {{{{ printf "%.2f" $value }}}} nats above its best of six hours.',
 )
 
-_SAVE_LIMIT = f"60 + 3 * ({highest('outlast_checkpoint_max_interval_seconds')} + {STEP_SECONDS})"
+_SAVE_LIMIT = f"120 + 3 * ({now('outlast_checkpoint_max_interval_seconds')} + {STEP_SECONDS})"
+# Only the minutes since the newest checkpoint: a healthy job too nearly always has unsaved steps.
+_SAME_CHECKPOINT = f"({UNSAVED} == {UNSAVED} @ end())"
+# For a long checkpoint.maxInterval, whole quarters of an hour, which are cheaper to count.
+_QUARTERS = f"(count_over_time({_SAME_CHECKPOINT}[1d:15m]) - 1)"
 
 # After a suspension the checkpoint is old, but the steps that it lacks are not.
 CHECKPOINT_TOO_OLD = Alert(
     "OutlastCheckpointTooOld",
     "critical",
     f"""
-    {lowest("outlast_checkpoint_age_seconds")} > {_SAVE_LIMIT}
-    and time() - {UNSAVED_SINCE} > {_SAVE_LIMIT}
+    {lowest(select("outlast_checkpoint_age_seconds"))} > {_SAVE_LIMIT}
+    and (
+      60 * {minutes(_SAME_CHECKPOINT, of_last=60)} > {_SAVE_LIMIT}
+      or 900 * {_QUARTERS} > clamp_max({_SAVE_LIMIT}, 12 * 3600)
+    )
     """,
-    "1m",
+    "0s",
     f"{_THE_JOB} has unsaved steps, and no checkpoint for {{{{ humanizeDuration $value }}}}.",
 )
 
@@ -87,26 +98,17 @@ FAILING_REPEATEDLY = Alert(
 FAILED = Alert(
     "OutlastJobFailed",
     "critical",
-    highest("outlast_operator_job_failure_time_seconds", "reason"),
+    highest(select("outlast_operator_job_failure_time_seconds"), "reason"),
     "0s",
     f"{_THE_JOB} has ended as Failed ({{{{ $labels.reason }}}}).",
-)
-
-_SLOWDOWN = highest(
-    "avg_over_time(outlast_node_slowdown_ratio[10m]) and outlast_node_slowdown_ratio",
-    "worker",
-    "machine",
 )
 
 # The head first gets its own chance to drop the node, which takes it twenty steps.
 STRAGGLER = Alert(
     "OutlastStraggler",
     "warning",
-    f"""
-    {_SLOWDOWN} > 2
-    or {_SLOWDOWN} > 1.2 unless on ({JOB}) {ON_CPUS}
-    """,
-    "30m",
+    lasts(STRAGGLING, 30, of_last=40),
+    "0s",
     f"{{{{ $labels.worker }}}} on {{{{ $labels.machine }}}} takes "
     f'{{{{ printf "%.2f" $value }}}} times as long as the other nodes of {_THE_JOB}.',
 )
@@ -114,12 +116,8 @@ STRAGGLER = Alert(
 THROUGHPUT_LOW = Alert(
     "OutlastThroughputLow",
     "warning",
-    f"""
-    ({highest("outlast_tokens_per_second")} > 0)
-    / {highest("outlast_planned_tokens_per_second")} < 0.5
-    and {highest("outlast_gpus")} > 0
-    """,
-    "30m",
+    lasts(BELOW_PLAN, 30, of_last=40),
+    "0s",
     f"{_THE_JOB} trains at {{{{ humanizePercentage $value }}}} of its planned speed.",
 )
 
@@ -127,17 +125,18 @@ THROUGHPUT_LOW = Alert(
 GOODPUT_LOW = Alert(
     "OutlastGoodputLow",
     "warning",
-    f"{_rise('outlast_lost_seconds_total{cause!="start"}', '6h')} / (6 * 3600) > 0.1",
+    f"{_rise('outlast_lost_seconds_total', '6h', 'cause!="start"')} / (6 * 3600) > 0.1",
     "5m",
     f"{_THE_JOB} has lost {{{{ humanizePercentage $value }}}} of the last six hours.",
 )
 
-_LONG_WAIT = f"{WAITING} and {minutes(WAITING, of_last=30)} >= 15"
+_LONG_WAIT = lasts(WAITING, 15, of_last=30)
+_HAS_TRAINED = f"({STEP} > 0 or {operator_says('phase="Recovering"')})"
 
 WAITING_TO_GO_ON = Alert(
     "OutlastWaitingForNodes",
     "critical",
-    f"{_LONG_WAIT} and {STEP} > 0",
+    f"{_LONG_WAIT} and {_HAS_TRAINED}",
     "0s",
     f"{_THE_JOB} has too few nodes to go on.",
 )
@@ -145,8 +144,16 @@ WAITING_TO_GO_ON = Alert(
 WAITING_TO_START = replace(
     WAITING_TO_GO_ON,
     severity="warning",
-    expression=f"{_LONG_WAIT} unless {STEP} > 0",
+    expression=f"{_LONG_WAIT} unless {_HAS_TRAINED}",
     summary=f"{_THE_JOB} has too few nodes to start.",
+)
+
+NOT_MONITORED = Alert(
+    "OutlastJobNotMonitored",
+    "warning",
+    lasts(UNSEEN, 15, of_last=20),
+    "0s",
+    f"{_THE_JOB} runs, but Prometheus has no metrics of it, so most alerts cannot fire.",
 )
 
 OPERATOR_DOWN = Alert(
@@ -175,6 +182,7 @@ ALERTS = (
     GOODPUT_LOW,
     WAITING_TO_GO_ON,
     WAITING_TO_START,
+    NOT_MONITORED,
     OPERATOR_DOWN,
 )
 RULES: tuple[Rule, ...] = (*RECORDINGS, *ALERTS)

@@ -21,13 +21,15 @@ from outlast_observability.dashboards.promql import (
     EACH_JOB,
     POINT,
     Scope,
+    labelled,
     or_named,
     or_zero,
 )
 from outlast_observability.metrics import JOB_LABELS
 
 _JOB = "{{job_namespace}}/{{job_name}}"
-_PHASES = {"Running": "green", "Pending": "orange", "Recovering": "orange", "Failed": "red"}
+_HELD_UP = "Pending", "Recovering", "Unknown"
+_PHASES = {"Running": "green", **dict.fromkeys(_HELD_UP, "orange"), "Failed": "red"}
 # The operator's own alerts belong to no namespace, and matter to all.
 _ALERTS = Scope(('job_namespace=~"$namespaces|"',)).alerts()
 
@@ -46,7 +48,7 @@ def _summary() -> list[Panel]:
         return or_zero(f"count({EACH_JOB.state(*phases)})")
 
     started = CLUSTER.select("operator_start_time_seconds")
-    up = f'label_replace(group({started}), "is", "Up", "", "")'
+    up = labelled(f"group({started})", "is", "Up")
     return [
         figure(
             "Alerts firing",
@@ -63,11 +65,16 @@ def _summary() -> list[Panel]:
             ((None, "red"), (1, "green")),
             label="{{is}}",
         ).text_mode(BigValueTextMode.NAME),
-        figure("Jobs running", "Those in the phase Running.", jobs("Running"), "none"),
+        figure(
+            "Jobs running",
+            "Those in the phase Running, whose head answers.",
+            jobs("Running"),
+            "none",
+        ),
         figure(
             "Jobs held up",
-            "Those in the phase Pending or Recovering.",
-            jobs("Pending", "Recovering"),
+            "Those in the phase Pending or Recovering, or whose head does not answer.",
+            jobs(*_HELD_UP),
             "none",
             ((None, "green"), (1, "orange")),
         ),
@@ -98,7 +105,8 @@ def _jobs() -> Panel:
     alerts = f"{EACH_JOB.sum(EACH_JOB.alerts())} or 0 * {EACH_JOB.sum(EACH_JOB.state())}"
     panel = listing(
         "Jobs",
-        "Those that have not finished. One with no head has only its phase, alerts and nodes.",
+        "Those that have not finished, or failed in the last hour. "
+        "One with no head has only its phase, alerts and nodes.",
         {**vitals.JOB_HEADINGS, "phase": "Phase", "reason": "Reason"},
         [
             Column("State", EACH_JOB.state(), None),

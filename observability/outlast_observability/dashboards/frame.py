@@ -15,6 +15,7 @@ from grafana_foundation_sdk.builders.dashboard import (
 from grafana_foundation_sdk.models import dashboard
 
 from outlast_core.policy.timesheet import FAULTS
+from outlast_observability.alerts.states import NAMED
 from outlast_observability.dashboards.panels import DATASOURCE, Panel
 from outlast_observability.dashboards.promql import JOB, name, one_of
 from outlast_observability.metrics import JOB_LABELS
@@ -40,7 +41,7 @@ def job_dashboard(uid: str, about: str, rows: Rows) -> dashboard.Dashboard:
         board.with_variable(_choice(label, title, label, chosen))
         chosen.append(f'{label}="${label}"')
     restarts = [cause for cause in FAULTS if cause != "numerics"]
-    board.annotation(_marks("Restart", "red", restarts))
+    board.annotation(_marks("Restart", "red", [*restarts, "handover"]))
     board.annotation(_marks("Rollback", "purple", ["numerics"]))
     board.annotation(_marks("Resize", "blue", ["resize"]))
     return _built(board)
@@ -101,12 +102,13 @@ def _built(builder: Dashboard) -> dashboard.Dashboard:
 
 
 def _choice(variable: str, title: str, label: str, matchers: Sequence[str]) -> QueryVariable:
-    jobs = one_of("__name__", name("state_info"), name("operator_job_info"))
+    states = "state_info", "operator_job_info", "operator_job_failure_time_seconds"
+    jobs = one_of("__name__", *map(name, states))
     return (
         QueryVariable(variable)
         .label(title)
         .datasource(DATASOURCE)
-        .query(f"label_values({{{', '.join([jobs, *matchers])}}}, {label})")
+        .query(f"label_values({{{', '.join([jobs, NAMED, *matchers])}}}, {label})")
         # Not with each time range: a zoom to before the job began would switch to another job.
         .refresh(dashboard.VariableRefresh.ON_DASHBOARD_LOAD)
         .sort(dashboard.VariableSort.ALPHABETICAL_ASC)

@@ -7,6 +7,7 @@ every query reduces the heads to one series first, and none uses `rate` on a job
 from dataclasses import dataclass
 
 from outlast_core.policy.timesheet import FAULTS
+from outlast_observability.alerts.states import NAMED
 from outlast_observability.exposition import definitions
 from outlast_observability.metrics import JOB_LABELS, TABLES, Readings
 
@@ -79,18 +80,27 @@ class Scope:
 
     def seconds_lost(self) -> str:
         """To failures."""
-        return self.sum(self.where(one_of("cause", *FAULTS)).total("lost_seconds_total"))
+        return self.sum(self._faults().total("lost_seconds_total"))
 
     def gpu_hours_lost(self) -> str:
         return f"{self.seconds_lost()} * {self.mean('gpus', RANGE)} / 3600"
 
     def state(self, *phases: str) -> str:
-        """By phase and reason: the operator's word, or without an operator the head's."""
+        """By phase and reason: the operator's word, or without an operator the head's.
+
+        The operator keeps the last phase of a head that does not answer. Here it is `Unknown`.
+        """
         if phases:
-            return f"({self.state()} and {self.where(one_of('phase', *phases)).state()})"
-        told, own = self.select("operator_job_info"), self.select("state_info")
-        labels = (*self.keep, "phase", "reason")
-        return _aggregate("max", labels, f"{told} or on ({', '.join(JOB_LABELS)}) {own}")
+            wanted = " or ".join(labelled("vector(1)", "phase", phase) for phase in phases)
+            return f"({self.state()} and on (phase) ({wanted}))"
+        told = self.select("operator_job_info")
+        sources = (
+            f'label_replace({told}, "phase", "Unknown", "reason", "HeadNotAnswering")',
+            labelled(self.select("operator_job_failure_time_seconds"), "phase", "Failed"),
+            self.select("state_info"),
+        )
+        first = f" or on ({', '.join(JOB_LABELS)}) ".join(sources)
+        return _aggregate("group", (*self.keep, "phase", "reason"), first)
 
     def alerts(self) -> str:
         matchers = ('alertname=~"Outlast.+"', 'alertstate="firing"', *self.matchers)
@@ -99,13 +109,18 @@ class Scope:
 
     def blame(self) -> str:
         """When each machine was last at fault, by cause, in Grafana's milliseconds."""
-        blamed = self.where('machine!=""')
-        return f"{blamed.highest('interruption_time_seconds', RANGE)} * 1000"
+        return f"{self._blamed().highest('interruption_time_seconds', RANGE)} * 1000"
 
     def times_blamed(self) -> str:
         """Each new value of a machine's time is another failure."""
-        times = self.where('machine!=""').highest("interruption_time_seconds", "2m")
+        times = self._blamed().highest("interruption_time_seconds", "2m")
         return f"(changes({times}[{RANGE}:1m]) or 0 * {self.blame()}) + 1"
+
+    def _faults(self) -> Scope:
+        return self.where(one_of("cause", *FAULTS))
+
+    def _blamed(self) -> Scope:
+        return self._faults().where('machine!=""')
 
     def _reduce(self, function: str, metric: str, query: str) -> str:
         return _aggregate(function, (*self.keep, *_METRICS[metric].labels), query)
@@ -116,16 +131,20 @@ def _aggregate(function: str, labels: tuple[str, ...], query: str) -> str:
     return f"{function}{by}({query})"
 
 
+def labelled(query: str, label: str, text: str) -> str:
+    return f'label_replace({query}, "{label}", "{text}", "", "")'
+
+
 def or_zero(query: str) -> str:
     return f"{query} or vector(0)"
 
 
 def or_named(query: str, label: str, text: str) -> str:
     """If the query finds nothing, a 0 with that label."""
-    return f'{query} or on () label_replace(vector(0), "{label}", "{text}", "", "")'
+    return f"{query} or on () {labelled('vector(0)', label, text)}"
 
 
 # With `=`, a name is never read as a pattern.
-JOB = Scope(tuple(f'{label}="${label}"' for label in JOB_LABELS))
-EACH_JOB = Scope(('job_namespace=~"$namespaces"',), keep=JOB_LABELS)
+JOB = Scope((NAMED, *(f'{label}="${label}"' for label in JOB_LABELS)))
+EACH_JOB = Scope((NAMED, 'job_namespace=~"$namespaces"'), keep=JOB_LABELS)
 CLUSTER = Scope()

@@ -22,7 +22,7 @@ def _failures() -> list[Panel]:
     return [
         ranking(
             "Where time was lost",
-            "In the job's whole life. Start, resize and saving are not failures.",
+            "In the job's whole life. Start, resize, handover and saving are not failures.",
             JOB.total("lost_seconds_total"),
             "s",
             "{{cause}}",

@@ -3,6 +3,7 @@
 from grafana_foundation_sdk.models.common import BigValueTextMode
 from grafana_foundation_sdk.models.dashboard import Dashboard
 
+from outlast_observability.alerts.states import STRAGGLER_LIMITS
 from outlast_observability.dashboards import vitals
 from outlast_observability.dashboards.frame import DPO_ROW, TRAINING, job_dashboard
 from outlast_observability.dashboards.panels import (
@@ -36,7 +37,7 @@ def _health() -> list[Panel]:
     return [
         figure(
             "State",
-            "The job's phase and the reason for it. A finished job has none.",
+            "The job's phase and its reason. It stays Failed for an hour; a success has none.",
             f"0 * {well} or 2 * {failed} or {JOB.state()}",
             "none",
             worse_above(1, 2),
@@ -70,13 +71,14 @@ def _health() -> list[Panel]:
 
 
 def _outlook() -> list[Panel]:
+    on_gpus, on_cpus = STRAGGLER_LIMITS["gpu"], STRAGGLER_LIMITS["cpu"]
     return [
         figure(
             "Slowest node",
-            "Its time for a token over the median rank's. A GPU node is a straggler from 1.25.",
+            f"Its time for a token over the median rank's. On GPUs a straggler has {on_gpus}.",
             f"topk(1, {JOB.now('node_slowdown_ratio')})",
             "suffix:x",
-            worse_above(1.25, 2),
+            worse_above(on_gpus, on_cpus),
             label="{{machine}}",
         ).decimals(2),
         figure(

@@ -43,6 +43,15 @@ def head(state=("Running", "Training"), start=0, end=MINUTES + 1, **changes):
     return _series("outlast_", metrics | changes, f"head-{start}", start, end)
 
 
+def missing(series, *minutes):
+    """The scrapes of these minutes fail."""
+
+    def gapped(values):
+        return " ".join("stale" if at in minutes else x for at, x in enumerate(values.split()))
+
+    return [(metric, labels, gapped(values)) for metric, labels, values in series]
+
+
 def operator(state=("Running", "Training"), **others):
     """What the operator says of the job."""
     return _series("outlast_operator_", {"job_info": _info(state)} | others, "operator")
@@ -52,7 +61,7 @@ def operator_process(pod="operator", start=0, end=MINUTES + 1, **changes):
     return _series("outlast_operator_", {"start_time_seconds": 1} | changes, pod, start, end)
 
 
-def assert_alerts(tools, folder, name, fires, quiet):
+def assert_alerts(tools, folder, name, fires, quiet, minutes_a_sample=1):
     """Each of `fires` has the alert at the hour's end, and no job has had any other at any time."""
     jobs = [
         (
@@ -63,24 +72,27 @@ def assert_alerts(tools, folder, name, fires, quiet):
         for metric, labels, values in series
     ]
     expected = [f'{{alertname="{name}",job_name="{job}"}}' for job in fires]
-    run_scenes(tools, folder, [(name, jobs + of_no_job(operator_process()), expected)])
+    run_scenes(
+        tools, folder, [(name, jobs + of_no_job(operator_process()), expected)], minutes_a_sample
+    )
 
 
 def of_no_job(series):
     return [(f"{metric}{{{labels}}}", values) for metric, labels, values in series]
 
 
-def run_scenes(tools, folder, scenes):
+def run_scenes(tools, folder, scenes, minutes_a_sample=1):
+    interval = f"{minutes_a_sample}m"
     firing = 'ALERTS{alertstate="firing"}'
     tests = [
         {
             "name": name,
-            "interval": "1m",
+            "interval": interval,
             "input_series": [{"series": key, "values": values} for key, values in series],
             "promql_expr_test": [
                 {
                     "expr": f"max by (alertname, job_name) ({alerts})",
-                    "eval_time": f"{MINUTES}m",
+                    "eval_time": f"{MINUTES * minutes_a_sample}m",
                     "exp_samples": [{"labels": labels, "value": 1} for labels in expected],
                 }
                 for alerts in (firing, f"max_over_time({firing}[1d])")
@@ -89,7 +101,7 @@ def run_scenes(tools, folder, scenes):
         for name, series, expected in scenes
     ]
     file = folder / "scenes.yaml"
-    whole = {"rule_files": [str(RULES_FILE)], "evaluation_interval": "1m", "tests": tests}
+    whole = {"rule_files": [str(RULES_FILE)], "evaluation_interval": interval, "tests": tests}
     file.write_text(json.dumps(whole))
     done = subprocess.run(
         [tools / "promtool", "test", "rules", file], capture_output=True, text=True

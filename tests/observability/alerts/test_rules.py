@@ -6,8 +6,10 @@ from dataclasses import replace
 
 import pytest
 
+from outlast_core.policy.health import _SLOW_FACTOR
 from outlast_observability.alerts.catalogue import ALERTS, RULES, STALLED
 from outlast_observability.alerts.rules import RULES_FILE, render
+from outlast_observability.alerts.states import NAMED, STRAGGLER_LIMITS
 
 ROOT = RULES_FILE.parents[2]
 
@@ -26,6 +28,17 @@ def test_promtool_accepts_the_file(prometheus_tools):
 def test_a_misspelt_metric_is_refused():
     with pytest.raises(ValueError, match="outlast_los: no such metric"):
         render([replace(STALLED, expression="outlast_los > outlast_loss")])
+
+
+def test_rules_read_only_series_that_name_their_job():
+    of_a_job = r"(?<![\w:])outlast_(?!operator_(?!job_))\w+(?:{[^}]*})?"
+    selectors = [each for rule in RULES for each in re.findall(of_a_job, rule.expression)]
+    assert selectors
+    assert [each for each in selectors if NAMED not in each] == []
+
+
+def test_a_straggler_is_what_the_head_takes_for_one():
+    assert STRAGGLER_LIMITS == _SLOW_FACTOR
 
 
 def test_the_runbook_has_an_entry_for_each_alert():

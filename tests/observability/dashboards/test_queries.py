@@ -145,6 +145,50 @@ def test_the_state_is_the_operators_or_else_the_heads(wrong):
     )
 
 
+def test_a_silent_head_and_a_failed_job_do_not_look_well(wrong):
+    silent, failed = {"reason": "HeadNotAnswering"}, {"reason": "JobError"}
+    given = [
+        series("state_info", "1 1 stale", phase="Running", reason="Training"),
+        series("operator_job_info", "1 stale", "operator", phase="Running", **silent),
+        series("operator_job_failure_time_seconds", "_ 50 50", "operator", **failed),
+    ]
+    silent, failed = silent | {"phase": "Unknown"}, failed | {"phase": "Failed"}
+    state = "State: {{phase}}: {{reason}}"
+    assert not wrong(
+        given,
+        (TRAINING, state, 0, [(silent, 1)]),
+        (CLUSTER, "Jobs running", 0, [({}, 0)]),
+        (CLUSTER, "Jobs held up", 0, [({}, 1)]),
+        (CLUSTER, "Jobs: State", 0, [(JOB | silent, 1)]),
+        (TRAINING, state, 1, [(failed, 2)]),
+        (CLUSTER, "Jobs running", 1, [({}, 0)]),
+        (CLUSTER, "Jobs held up", 2, [({}, 0)]),
+        (CLUSTER, "Jobs: State", 2, [(JOB | failed, 1)]),
+    )
+
+
+def test_a_head_without_job_labels_is_no_job(wrong):
+    given = [series("loss", "2"), series("loss", "7", **dict.fromkeys(JOB, ""))]
+    assert not wrong(given, (CLUSTER, "Jobs: Loss", 0, [(JOB, 2)]))
+
+
+def test_a_handover_is_a_restart_and_no_failure(wrong):
+    handover = {"cause": "handover", "machine": "a"}
+    given = [
+        series("interruption_time_seconds", "50 50", **handover),
+        series("lost_seconds_total", "30 30", cause="handover"),
+        series("lost_seconds_total", "0 0", cause="node"),
+    ]
+    lost = [({"cause": "handover"}, 30), ({"cause": "node"}, 0)]
+    assert not wrong(
+        given,
+        (TRAINING, "annotation: Restarts", 1, [(handover, 50_000)]),
+        (TRAINING, "Time lost to failures", 1, [({}, 0)]),
+        (RELIABILITY, "Machines at fault: Failures", 1, []),
+        (RELIABILITY, "Where time was lost: {{cause}}", 1, lost),
+    )
+
+
 def test_only_outlasts_firing_alerts_show(wrong):
     no_job = dict.fromkeys(JOB, "")
     given = [
