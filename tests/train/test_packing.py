@@ -177,7 +177,8 @@ def test_spreading_is_even_and_keeps_to_the_capacity(sizes, bins, capacity):
 def reader_of(job, layout, replica):
     groups = SimpleNamespace(place=Place(0, replica, 0))
     stage = SimpleNamespace(layout=layout, groups=groups, device=CPU)
-    return SampleReader(Chats(job), job, stage, None)
+    reference = SimpleNamespace(of=lambda ids, held_out: np.zeros(len(ids)))
+    return SampleReader(Chats(job), job, stage, reference if job.objective == "dpo" else None)
 
 
 def test_no_replica_always_gets_the_shortest_sample():
