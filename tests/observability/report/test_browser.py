@@ -109,7 +109,8 @@ def test_outputs_overlay_in_colours_that_the_legend_names(show, tmp_path):
 
 def test_html_in_a_name_or_a_message_stays_text(show, tmp_path):
     message = f"</td></table></style>{HTML}"
-    script = started(tmp_path / HTML).train(5).warn(f"RankFailed: rank 0 on <b>: {message}")
+    script = started(tmp_path / HTML).train(5)
+    script.warn(f"RankFailed: rank 0 on <b>: {message}", suspect="<b>")
     script.warn(f"Straggler: {message}").say(f"Failed (TrainingFailed): {message}")
     for others in [], [Script(tmp_path / "other")]:
         page = show(script, *others)
