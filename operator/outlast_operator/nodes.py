@@ -7,6 +7,7 @@ from typing import Self
 from outlast_operator.identity import Json
 
 GPU = "nvidia.com/gpu"
+UNREACHABLE = "node.kubernetes.io/unreachable"
 
 # Not a cordon or a rebalance recommendation, after which the node may well stay.
 TERMINATION_TAINTS = {
@@ -43,8 +44,10 @@ class Node:
             if taint["key"] in TERMINATION_TAINTS and taint["effect"] != "PreferNoSchedule"
         )
         closed = spec.get("unschedulable") or notices
+        # This follows the condition by a moment, in which a replacement would land here again.
+        fenced = any(taint["key"] == UNREACHABLE for taint in spec.get("taints", []))
         return cls(
-            lost=conditions.get("Ready") == "Unknown",
+            lost=conditions.get("Ready") == "Unknown" and fenced,
             takes_pods=conditions.get("Ready") == "True" and not closed,
             gpus=int(status.get("allocatable", {}).get(GPU, 0)),
             notices=notices,

@@ -119,6 +119,7 @@ def test_values_reach_the_operator_and_the_jobs_pods(chart, tmp_path):
     assert pod["metadata"]["labels"].items() >= (given.labels | {"team": "a"}).items()
     scraped = {"prometheus.io/scrape": "true", "prometheus.io/port": "8471"}
     assert pod["metadata"]["annotations"] == scraped | {"note": "b"}
+    assert pod["spec"]["shareProcessNamespace"]
     assert pod["spec"]["priorityClassName"] == "system-cluster-critical"
     assert pod["spec"]["imagePullSecrets"] == [{"name": "both"}, {"name": "own"}]
     assert proxy in pod["spec"]["containers"][0]["env"]

@@ -142,3 +142,12 @@ def test_a_node_on_which_workers_cannot_start_is_avoided_and_fails_no_job(world)
         assert world.status.phase == "Recovering"
     world.wait(300)
     assert forbidden_nodes(world.settle().pods[world.made[-1]]) == [{machine}]
+
+
+def test_a_lost_nodes_pod_is_replaced_only_once_the_scheduler_avoids_the_node():
+    world = World().train()
+    workers = world.named("worker")
+    world.set_node(f"node-of-{workers[0]}", ready="Unknown", taints=[])
+    assert (world.settle().named("worker"), world.status.ledger.lost) == (workers, [])
+    world.lose_node_of(workers[0])
+    assert world.settle().status.ledger.lost == workers[:1]

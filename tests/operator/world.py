@@ -7,7 +7,7 @@ from datetime import UTC, datetime, timedelta
 from outlast_api.report import Quarantine, Report
 from outlast_api.validation import parse_job
 from outlast_operator.identity import ROLE_LABEL, Identity
-from outlast_operator.nodes import Node
+from outlast_operator.nodes import UNREACHABLE, Node
 from outlast_operator.observation import Observation, Pod
 from outlast_operator.reconcile import cluster_view, reconcile, stored_status
 from outlast_operator.settings import OperatorSettings
@@ -156,6 +156,8 @@ class World:
         self.set_node(f"node-of-{name}", taints=[{"key": key, "value": "1", "effect": effect}])
 
     def set_node(self, name, ready="True", gpus=0, labels=(), **spec):
+        if ready == "Unknown":
+            spec.setdefault("taints", [{"key": UNREACHABLE, "effect": "NoSchedule"}])
         status = {
             "conditions": [{"type": "Ready", "status": ready}],
             "allocatable": {"nvidia.com/gpu": str(gpus)},

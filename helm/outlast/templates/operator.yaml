@@ -29,6 +29,8 @@ spec:
       {{- end }}
     spec:
       serviceAccountName: outlast-operator
+      # As process 1 it would miss a SIGTERM while it starts, and then run beside its successor.
+      shareProcessNamespace: true
       {{- with .Values.operator.priorityClassName }}
       priorityClassName: {{ quote . }}
       {{- end }}
