@@ -670,10 +670,17 @@ spec:
                     type: integer
                     description: Pipeline stages, at most one for each layer.
                   zero:
-                    type: integer
-                    description: ZeRO stage. 1 shards master weights and moments over the replicas.
                     enum:
                     - 1
+                    - 2
+                    - 3
+                    type: integer
+                    description: ZeRO stage. 1 shards master weights and moments over the replicas, 2 also the gradients, and 3 also the weights that the passes use.
+                  interleave:
+                    maximum: 8
+                    minimum: 1
+                    type: integer
+                    description: Chunks of layers in each pipeline stage. More than 1 shortens the pipeline's idle time, and costs memory and transfers. It has no effect on a single stage.
                   microBatchSize:
                     maximum: 1048576
                     minimum: 1
@@ -685,7 +692,7 @@ spec:
                     - selective
                     - full
                     type: string
-                    description: "Activations to compute again in the backward pass: none, the feed-forward block's, or all."
+                    description: "Activations to compute again in the backward pass: none, the norms' and SwiGLU's, or all."
                 type: object
                 default: {}
               checkpoint:

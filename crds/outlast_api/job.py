@@ -38,6 +38,8 @@ ONLY_FOR_PRETRAINING = "only a PretrainJob takes this; remove it"
 ONLY_FOR_TUNING = "only an SFTJob or a DPOJob takes this; remove it"
 
 Recompute = Literal["none", "selective", "full"]
+ZeroStage = Literal[1, 2, 3]
+MAX_INTERLEAVE = 8
 SpikeAnswer = Literal["rollBack", "replay", "alert"]
 Seconds = Annotated[Natural, Field(le=10**9)]
 
@@ -78,13 +80,17 @@ class ParallelismSpec(Section):
     ffnSize and sequenceLength."""
     pp: Count | None = None
     """Pipeline stages, at most one for each layer."""
-    zero: Annotated[Literal[1], NotBoolean] | None = None
-    """ZeRO stage. 1 shards master weights and moments over the replicas."""
+    zero: Annotated[ZeroStage, NotBoolean] | None = None
+    """ZeRO stage. 1 shards master weights and moments over the replicas, 2 also the gradients, and
+    3 also the weights that the passes use."""
+    interleave: Annotated[Count, Field(le=MAX_INTERLEAVE)] | None = None
+    """Chunks of layers in each pipeline stage. More than 1 shortens the pipeline's idle time, and
+    costs memory and transfers. It has no effect on a single stage."""
     micro_batch_size: Annotated[Count, Field(le=MAX_BATCH_SIZE)] | None = None
     """Sequences in one forward pass. SFTJob and DPOJob pack conversations into this many times
     sequenceLength tokens, and on a CPU into at most 1,024."""
     recompute: Recompute | None = None
-    """Activations to compute again in the backward pass: none, the feed-forward block's, or all."""
+    """Activations to compute again in the backward pass: none, the norms' and SwiGLU's, or all."""
 
 
 class CheckpointSpec(Section):

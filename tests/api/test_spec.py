@@ -72,7 +72,7 @@ def test_presets_have_the_published_sizes(preset, ffn_size, layer, total):
         ("parallelism.tp=4", "parallelism.tp: 4 does not divide kvHeads (2)"),
         ("parallelism.pp=5", "parallelism.pp: 5 stages are more than the 4 layers"),
         ("parallelism.pp=2", "parallelism: tp 1 and pp 2 need 2 workers"),
-        ("parallelism.zero=3", "parallelism.zero: should be 1"),
+        ("parallelism.zero=4", "parallelism.zero: should be 1, 2 or 3"),
         ("checkpoint.maxInterval=300", "checkpoint.maxInterval: expected a duration"),
         ("checkpoint.maxInterval=0s", "checkpoint.maxInterval: must be longer than zero"),
     ],

@@ -93,7 +93,7 @@ def build_stage(
 
 
 def _keep_stage(decoder: Decoder, layout: Layout, stage: int) -> None:
-    kept = layout.layers_of(stage)
+    kept = {index for chunk in layout.chunks_of(stage) for index in chunk}
     for index in list(decoder.layers):
         if int(index) not in kept:
             del decoder.layers[index]
