@@ -228,7 +228,8 @@ class TrainingRun:
         store = partial(until_stored, on_delay=self._store_delayed)
         match work:
             case act.CommitCheckpoint(checkpoint, manifest, damaged):
-                await store(partial(writer.commit, checkpoint, manifest, damaged))
+                seconds = _now() - self.job.keeper.saves.committing[checkpoint].begun_at
+                await store(partial(writer.commit, checkpoint, manifest, damaged, seconds))
                 self._act(partial(coordinator.committed, checkpoint, writer.log.checkpoints))
             case act.RecordRollback(entry):
                 await store(partial(writer.log.append, entry))

@@ -71,6 +71,8 @@ class Commit(Record):
     checkpoint: CheckpointId
     retired: list[CheckpointId]
     """Whole or half-written checkpoints that may now be deleted."""
+    size: int | None = None
+    upload_seconds: float | None = None
 
 
 class Rollback(Record):

@@ -40,7 +40,11 @@ class RunWriter:
         self.history = HistoryWriter(log.output, log.epoch)
 
     def commit(
-        self, checkpoint: CheckpointId, manifest: Manifest, damaged: Collection[CheckpointId] = ()
+        self,
+        checkpoint: CheckpointId,
+        manifest: Manifest,
+        damaged: Collection[CheckpointId] = (),
+        upload_seconds: float | None = None,
     ) -> None:
         """Makes a checkpoint count. Every rank's file must be stored already."""
         output = self.log.output
@@ -49,7 +53,10 @@ class RunWriter:
         manifest_uri = storage.join(checkpoint.uri(output), MANIFEST_NAME)
         storage.write(manifest_uri, manifest.model_dump_json().encode())
         retired = self._to_retire(checkpoint, damaged)
-        self.log.append(Commit(checkpoint=checkpoint, retired=retired))
+        size = sum(file.size for file in manifest.files)
+        self.log.append(
+            Commit(checkpoint=checkpoint, retired=retired, size=size, upload_seconds=upload_seconds)
+        )
         # What cannot be deleted now is listed, and so retired, again at the next commit.
         with contextlib.suppress(storage.StoreUnavailableError, FileNotFoundError):
             for old in retired:
