@@ -27,6 +27,7 @@ from outlast_core.attempt import (
 from outlast_core.policy.health import PULSE_SECONDS, Pulse
 from outlast_runtime import messages
 from outlast_runtime.diagnosis import diagnose
+from outlast_runtime.link_probe import measure_link_if_asked
 from outlast_runtime.nccl_probe import probe_transport
 from outlast_runtime.worker_settings import WorkerSettings
 from outlast_train.engine.loop import train
@@ -119,6 +120,7 @@ def run_rank(order: messages.Fork, settings: WorkerSettings, pipe: Connection) -
             host.send(messages.Exported)
         else:
             device = join_world(_meet(order, host), order.rank, size, settings.gpu_index)
+            measure_link_if_asked(attempt, host.vitals, device, settings.device)
             train(attempt, host, device)
     except Exception as error:
         log.exception("the rank failed")
