@@ -4,6 +4,7 @@ import sys
 
 import typer
 
+from outlast.accept import accept
 from outlast.errors import exit_status
 from outlast.export import export
 from outlast.generate import generate
@@ -28,7 +29,7 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 for command in (
-    *(run, validate, plan),
+    *(run, validate, plan, accept),
     *(status, wait, logs, history, report),
     *(prepare, preview, export, generate),
 ):
