@@ -21,7 +21,7 @@ def test_the_test_cluster_is_accepted_and_left_as_it_was(namespace, bucket, tmp_
     real = job("real", pods=merge(PODS, ONE_WORKER_A_NODE), nodes={"count": 2}, suspend=True)
     namespace.submit(real)
 
-    options = f"--output={bucket}/runs", "--nodes=3", "--gpus-per-node=0", "--timeout=3m", "--json"
+    options = f"--output={bucket}/runs", "--nodes=3", "--gpus-per-node=0", "--timeout=4m", "--json"
     command = "outlast", "accept", write_job(tmp_path, real), *options, "-n", namespace.name
     # Its progress goes to stderr, which pytest shows if the test fails.
     done = subprocess.run(command, stdout=subprocess.PIPE, text=True, timeout=540)

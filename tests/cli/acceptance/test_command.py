@@ -6,6 +6,7 @@ import subprocess
 import sys
 
 import pytest
+import s3fs
 from typer.testing import CliRunner
 
 from outlast.acceptance import trial
@@ -141,3 +142,14 @@ def test_an_interruption_removes_the_job_and_the_files(cluster, prefix, number):
         command.send_signal(number)
     assert command.returncode == 130
     assert cluster.deletions == list(cluster.jobs) != []
+
+
+@pytest.mark.long
+def test_a_bucket_is_left_as_it_was(accept, s3):
+    store = s3fs.S3FileSystem(use_listings_cache=False)
+    store.pipe(f"{s3}/runs/accept-other/file", b"another run's")
+    files = store.find(s3)
+    assert accept(*ON_CPUS, f"--output={s3}/runs/").exit_code == 0
+    assert store.find(s3) == files
+    with pytest.raises(InputError, match="--output: cannot write"):
+        accept(*ON_CPUS, f"--output={s3}-absent")
