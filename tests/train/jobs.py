@@ -55,8 +55,8 @@ def make_job(model=MODEL, masked=False, tokenizer=None, length=LENGTH, sources=S
     return ResolvedJob(model=model, data=data, training=ResolvedTraining(**defaults | training))
 
 
-def make_layout(dp=1, tp=1, stages=(MODEL.layers,), micro=2, recompute="none"):
-    return Layout(dp=dp, tp=tp, stage_layers=stages, micro_batch_size=micro, recompute=recompute)
+def make_layout(dp=1, tp=1, stages=(MODEL.layers,), micro=2, **more):
+    return Layout(dp=dp, tp=tp, stage_layers=stages, micro_batch_size=micro, **more)
 
 
 ONE_PROCESS = make_layout(micro=7)

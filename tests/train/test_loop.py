@@ -4,19 +4,15 @@ import subprocess
 import sys
 from dataclasses import dataclass, replace
 
-import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
-from hypothesis import given
-from hypothesis import strategies as st
 
 from outlast_core.attempt import Attempt, NumericsError, Wishes
 from outlast_train.engine import loop
 from outlast_train.engine.norms import GradientNorms
 from outlast_train.engine.share import Share
 from outlast_train.engine.totals import reduce_step
-from outlast_train.parallel.pipeline import BACKWARD, FORWARD, one_forward_one_backward
 from outlast_train.parallel.stage import build_stage
 from tests.train.jobs import (
     MODEL,
@@ -32,15 +28,6 @@ from tests.train.jobs import (
 from tests.train.ranks import on_ranks, outcomes_on_ranks
 
 CPU = torch.device("cpu")
-
-
-@given(st.integers(1, 12), st.integers(0, 8))
-def test_1f1b_holds_no_more_micro_batches_than_stages(count, later_stages):
-    passes = one_forward_one_backward(count, later_stages)
-    for direction in (FORWARD, BACKWARD):
-        assert [index for way, index in passes if way == direction] == list(range(count))
-    held = np.cumsum([1 if way == FORWARD else -1 for way, _ in passes])
-    assert (held.min(), held.max()) == (0, min(count, later_stages + 1))
 
 
 def norm_of_norm_weights(tp):

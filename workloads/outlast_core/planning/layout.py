@@ -27,6 +27,11 @@ class Layout(Record):
     def world_size(self) -> int:
         return self.dp * self.tp * self.pp
 
+    @property
+    def replicas_keep_step(self) -> bool:
+        """Whether all must run as many micro-batches, since each takes part in collectives."""
+        return self.zero > 1 and self.dp > 1
+
     def chunk_sizes(self, stage: int) -> list[int]:
         """The last is the shortest, since on the last stage it also has the head."""
         each, extra = divmod(self.stage_layers[stage], self.interleave)

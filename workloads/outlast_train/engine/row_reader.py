@@ -1,5 +1,6 @@
 """A replica's rows of a pretraining batch."""
 
+import math
 from dataclasses import dataclass
 from functools import partial
 
@@ -25,34 +26,41 @@ class RowReader:
         return self.batches.validation_rows
 
     def training(self, batch: int) -> HostShare:
-        own = self._own(range(self.job.training.global_batch_size))
+        whole = range(self.job.training.global_batch_size)
+        own = self._own(whole)
         rows = self.batches.training(batch, own) if own else None
-        share = partial(self._share, rows, own) if rows else self._blank
+        share = partial(self._share, rows, own, len(whole))
         if (count := len(self.job.data.sources)) < 2:
             return share
         sources = rows.sample_ids[:, 0] if rows else np.zeros(0, np.int64)
         targets = rows.weights.sum(1, np.float64) if rows else np.zeros(0)
-        return lambda: split_by_source(share(), count, sources, targets)
+        length = self.job.data.sequence_length
+        length += -length % self.stage.layout.tp
+        return lambda: split_by_source(share(), count, sources, targets, length)
 
     def validation(self, rows: range) -> HostShare:
         own = self._own(rows)
-        return partial(self._share, self.batches.validation(own), own) if own else self._blank
+        return partial(self._share, self.batches.validation(own) if own else None, own, len(rows))
 
     def _own(self, rows: range) -> range:
         own = self.stage.layout.rows_of(self.stage.groups.place.replica, len(rows))
         return rows[own.start : own.stop]
 
-    def _share(self, batch: Batch, rows: range) -> Share:
+    def _share(self, batch: Batch | None, rows: range, all_rows: int) -> Share:
         layout, masked = self.stage.layout, self.job.data.mask_between_documents
         size = layout.micro_batch_size
+        wanted = math.ceil(all_rows / (layout.dp * size)) if layout.replicas_keep_step else 1
+        fillers = [self._filler() for _ in range(math.ceil(len(rows) / size), wanted)]
+        if batch is None:
+            return Share(fillers)
         micro_batches = [
             micro_batch(batch, slice(start, start + size), self.stage.device, masked, layout.tp)
             for start in range(0, len(rows), size)
         ]
         contents = zip(batch.sample_ids, batch.tokens, batch.targets, batch.weights, strict=True)
         digest = digest_of(zip(rows, contents, strict=True))
-        return Share(micro_batches, float(batch.weights.sum(dtype=np.float64)), digest)
+        return Share(micro_batches + fillers, float(batch.weights.sum(dtype=np.float64)), digest)
 
-    def _blank(self) -> Share:
+    def _filler(self) -> MicroBatch:
         tokens = torch.zeros(1, self.stage.layout.tp, dtype=torch.int64, device=self.stage.device)
-        return Share([MicroBatch(tokens, tokens, tokens.float())])
+        return MicroBatch(tokens, tokens, tokens.float())

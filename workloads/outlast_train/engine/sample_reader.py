@@ -53,7 +53,8 @@ class SampleReader:
     ) -> HostShare:
         """This replica's part of `ids`, which has about as many tokens as any other's."""
         source = self.samples.validation if held_out else self.samples.training
-        shares = spread(source.lengths(ids).tolist(), self.stage.layout.dp)
+        lengths = source.lengths(ids)
+        shares = spread(lengths.tolist(), self.stage.layout.dp)
         # In turns: a replica that always had the shortest rows would be taken for a straggler.
         places = shares[(self.stage.groups.place.replica + ids[0][1]) % len(shares)]
         own = [ids[place] for place in places]
@@ -61,7 +62,13 @@ class SampleReader:
         digest = digest_of(zip(places, map(_contents, own, samples, strict=True), strict=True))
         targets = [sum(int(each.is_target.sum()) for each in sample) for sample in samples]
         documents = [documents_of(sample) for sample in samples]
-        rows = self._rows([size_of(sample) for sample in documents])
+        if self.stage.layout.replicas_keep_step:
+            # By the stored lengths, which are all that a replica knows of the others' samples.
+            count = max(len(self._rows(lengths[share].tolist())) for share in shares)
+            rows = self._rows(lengths[places].tolist())
+            rows += [[]] * (count - len(rows))
+        else:
+            rows = self._rows([size_of(sample) for sample in documents])
         share = partial(self._share, documents, rows, log_odds, places, sum(targets), digest)
         if held_out or (count := len(self.job.data.sources)) < 2:
             return share

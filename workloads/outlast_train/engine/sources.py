@@ -11,11 +11,13 @@ from outlast_train.engine.share import BySource, Share
 from outlast_train.model.micro_batch import on_device
 
 
-def split_by_source(share: Share, count: int, sources: NDArray[Any], terms: NDArray[Any]) -> Share:
+def split_by_source(
+    share: Share, count: int, sources: NDArray[Any], terms: NDArray[Any], run: int = 1
+) -> Share:
     """The share, with room for the objective to note its terms in, for a job of `count` sources.
 
-    `sources` and `terms` cut the micro-batches' targets, or pairs, into runs of equal length. They
-    give each run's source, and what it adds to the loss's divisor. A filler belongs to no run.
+    `sources` and `terms` cut the micro-batches' targets, or pairs, into runs of `run`. They give
+    each run's source, and what it adds to the loss's divisor. Fillers come last, and are in no run.
     """
     batches, device = share.micro_batches, share.micro_batches[0].tokens.device
     sizes = [len(each.pairs.gains) if each.pairs else each.targets.numel() for each in batches]
@@ -24,7 +26,7 @@ def split_by_source(share: Share, count: int, sources: NDArray[Any], terms: NDAr
     by_source = BySource(
         known=on_device(known, device),
         sources=on_device(np.ascontiguousarray(sources), device),
-        runs=noted.view(len(sources), -1) if len(sources) else noted.new_zeros(0, 1),
+        runs=noted.as_strided((len(sources), run), (run, 1)),
     )
     parts = zip(batches, noted.split_with_sizes(sizes), strict=True)
     batches = [replace(batch, log_likelihoods=part) for batch, part in parts]

@@ -29,7 +29,7 @@ class Context:
         cos, sin = angles.cos().to(dtype), angles.sin().to(dtype)
         self._tables = {1: (torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1))}
         self.documents = documents
-        self.flash = _has_flash_kernel(device, dtype, size)
+        self.flash = _has_flash_kernel(tokens, dtype, size)
         # Of CUDA's fused kernels, only flash over whole rows takes grouped heads. For the others
         # torch would fall back to a kernel that keeps every score.
         self.takes_grouped_heads = tokens.is_cpu or (self.flash and not documents)
@@ -43,13 +43,14 @@ class Context:
         return rotate(heads, *self._tables[count])
 
 
-def _has_flash_kernel(device: torch.device, dtype: torch.dtype, head_size: int) -> bool:
+def _has_flash_kernel(tokens: Tensor, dtype: torch.dtype, head_size: int) -> bool:
     return (
-        device.type == "cuda"
+        tokens.is_cuda
         and dtype == torch.bfloat16
         and head_size % 8 == 0
         and head_size <= 128
-        and torch.cuda.get_device_capability(device) >= (8, 0)
+        # A dry run has no GPU to ask, and every one that the planner knows is new enough.
+        and (tokens.is_meta or torch.cuda.get_device_capability(tokens.device) >= (8, 0))
     )
 
 

@@ -10,7 +10,7 @@ from outlast_api.architecture import Architecture
 from outlast_api.training_spec import Precision
 from outlast_train.model.attention import Attention
 from outlast_train.model.context import Context
-from outlast_train.model.kernels import project, rms_norm, swiglu
+from outlast_train.model.kernels import Postponed, project, rms_norm, swiglu
 from outlast_train.model.micro_batch import MicroBatch
 from outlast_train.model.vocabulary import Embedding, Head
 
@@ -43,9 +43,11 @@ class FeedForward(nn.Module):
         self.up = nn.Parameter(torch.empty(model.ffn_size, model.hidden_size))
         self.down = nn.Parameter(torch.empty(model.hidden_size, model.ffn_size))
         self.activation = SwiGLU()
+        self.postponed: Postponed | None = None
 
     def forward(self, hidden: Tensor) -> Tensor:
-        return project(self.activation(*project(hidden, self.gate, self.up)), self.down)[0]
+        gate, up = project(hidden, self.gate, self.up, postponed=self.postponed)
+        return project(self.activation(gate, up), self.down, postponed=self.postponed)[0]
 
 
 class Layer(nn.Module):
@@ -81,16 +83,24 @@ class Decoder(nn.Module):
     def each_layer(self) -> list[Layer]:
         return cast(list[Layer], list(self.layers.values()))
 
-    def forward(self, hidden: Tensor | None, batch: MicroBatch, objective: Objective) -> Tensor:
-        """What `objective` makes of the last hidden states; without a head, those states."""
+    def forward(
+        self,
+        hidden: Tensor | None,
+        batch: MicroBatch,
+        objective: Objective | None,
+        layers: range | None = None,
+    ) -> Tensor:
+        """From `hidden`, or else the tokens, through `layers` or all, and then any `objective`."""
         context = Context(self.architecture, batch.tokens, batch.documents, self.dtype)
-        if self.embedding is not None:
-            hidden = self.embedding(batch.tokens)
-        for layer in self.layers.values():
-            hidden = layer(hidden, context)
-        assert hidden is not None
-        if self.norm is None or self.head is None:
+        if hidden is None:
+            assert self.embedding is not None
+            hidden = cast(Tensor, self.embedding(batch.tokens))
+        for index in self.layers if layers is None else map(str, layers):
+            hidden = cast(Tensor, self.layers[index](hidden, context))
+        if objective is None:
             return hidden
+        assert self.norm is not None
+        assert self.head is not None
         return objective(self.head, self.norm(hidden), batch)
 
 

@@ -1,8 +1,9 @@
 """The operations of a layer, each in the fastest form that its device has."""
 
 import math
-from collections.abc import Iterator
-from functools import cache
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from functools import cache, partial
 from importlib.util import find_spec
 from typing import Any, cast
 
@@ -17,6 +18,9 @@ _CACHED_VALUES = 2**19
 _LOG2_E = math.log2(math.e)
 # In fewer multiplications, oneDNN does not win back the cost of a call and of compiling a kernel.
 _ONEDNN_LEAST_WORK = 2**22
+
+Postponed = deque[Callable[[], None]]
+"""Products that give weights their gradients. Nothing in the backward pass waits for those."""
 
 
 @cache
@@ -102,9 +106,11 @@ def exponentiate(logits: Tensor, peaks: Tensor) -> Tensor:
 
 class _Project(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, hidden: Tensor, *weights: Tensor) -> tuple[Tensor, ...]:
+    def forward(
+        ctx: Any, postponed: Postponed | None, hidden: Tensor, *weights: Tensor
+    ) -> tuple[Tensor, ...]:
         # Not saved: a recomputation would hand back copies, which have no gradient to add to.
-        ctx.weights = weights
+        ctx.weights, ctx.postponed = weights, postponed
         ctx.save_for_backward(hidden)
         return tuple(product(hidden, weight.T) for weight in weights)
 
@@ -117,13 +123,23 @@ class _Project(torch.autograd.Function):
                 of_hidden += product(gradient, weight)
             else:
                 of_hidden.addmm_(gradient, weight)
+        if ctx.postponed is not None:
+            ctx.postponed.append(partial(_give_gradients, weights, gradients, hidden))
+            return None, of_hidden, *(None for _ in weights)
         pairs = zip(weights, gradients, strict=True)
-        return of_hidden, *(add_to_gradient(weight, each.T, hidden) for weight, each in pairs)
+        return None, of_hidden, *(add_to_gradient(weight, each.T, hidden) for weight, each in pairs)
 
 
-def project(hidden: Tensor, *weights: Tensor) -> tuple[Tensor, ...]:
+def _give_gradients(weights: Sequence[Tensor], gradients: Sequence[Tensor], hidden: Tensor) -> None:
+    for weight, gradient in zip(weights, gradients, strict=True):
+        weight.grad = add_product(weight.grad, gradient.T, hidden)
+
+
+def project(
+    hidden: Tensor, *weights: Tensor, postponed: Postponed | None = None
+) -> tuple[Tensor, ...]:
     """`hidden @ weight.T` for each weight, as one operation that keeps `hidden` once."""
-    return cast(tuple[Tensor, ...], _Project.apply(hidden, *weights))
+    return cast(tuple[Tensor, ...], _Project.apply(postponed, hidden, *weights))
 
 
 class _RmsNorm(torch.autograd.Function):

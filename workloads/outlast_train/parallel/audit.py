@@ -104,7 +104,7 @@ def _all_reduce(values: Tensor) -> NDArray[np.float64]:
 def _fingerprint(tensor: Tensor, parts: int) -> Tensor:
     """A whole number: the sum of a checksum of each of the tensor's equal parts."""
     bits = tensor.detach().view(parts, -1).view(torch.int16)
-    if bits.is_cpu:
+    if bits.is_cpu and not bits.is_meta:
         total = sum(xxhash.xxh3_64(part).intdigest() % 2**32 for part in bits.numpy())
         return torch.tensor(total, dtype=torch.float64)
     # A sum that wraps around: a wider one would first make a wider copy.

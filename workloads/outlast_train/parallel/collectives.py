@@ -1,6 +1,7 @@
 """All-gather and reduce-scatter: plain, and audited for FSDP."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,15 +12,29 @@ from torch.distributed.fsdp._fully_shard._fsdp_api import AllGather, Comm, Reduc
 from outlast_train.parallel.audit import Audit
 from outlast_train.parallel.waiting import waiting
 
-
-@waiting()
-def all_gather(result: Tensor, own: Tensor, group: dist.ProcessGroup) -> None:
-    dist.all_gather_single(result, own, group=group)
+Meanwhile = Callable[[], None]
+"""Work that a collective's result is not needed for."""
 
 
-@waiting()
-def reduce_scatter(result: Tensor, terms: Tensor, group: dist.ProcessGroup) -> None:
-    dist.reduce_scatter_single(result, terms, group=group)
+def all_gather(
+    result: Tensor, own: Tensor, group: dist.ProcessGroup, meanwhile: Meanwhile | None = None
+) -> None:
+    _run(partial(dist.all_gather_single, result, own, group=group), meanwhile)
+
+
+def reduce_scatter(
+    result: Tensor, terms: Tensor, group: dist.ProcessGroup, meanwhile: Meanwhile | None = None
+) -> None:
+    _run(partial(dist.reduce_scatter_single, result, terms, group=group), meanwhile)
+
+
+def _run(collective: Callable[..., Any], meanwhile: Meanwhile | None) -> None:
+    if meanwhile:
+        under_way = collective(async_op=True)
+        meanwhile()
+        collective = under_way.wait
+    with waiting():
+        collective()
 
 
 class _Audited(Comm):

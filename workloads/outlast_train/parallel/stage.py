@@ -87,7 +87,7 @@ def build_stage(
     masters: Masters = (
         WholeMasters(decoder, device)
         if groups.replicas is None
-        else ShardedMasters(decoder, device, groups.replicas, audit)
+        else ShardedMasters(decoder, device, layout, groups, audit)
     )
     return Stage(decoder, masters, tensors, layout, groups, device, audit)
 
