@@ -164,22 +164,25 @@ class Supervisor:
         try:
             while ray.alive:
                 if not self._welcome and (folder / "ready").exists():
-                    self._welcome = messages.Welcome(
-                        session=self._session,
-                        run=f"{run_log.output} {run_log.created_at} {spec.nodes.workers}",
-                        epoch=run_log.epoch,
-                        output=run_log.output,
-                        data=run_log.job.data,
-                        ray_address=address,
-                        workers=spec.nodes.workers,
-                        use_gpu=spec.nodes.gpus_per_node > 0,
-                    )
+                    self._open_to_agents(spec, run_log, address)
                 await asyncio.sleep(_POLL_SECONDS)
             # Whoever started this head starts another, and the agents join that one's Ray.
             raise RuntimeError("Ray's head died")
         finally:
             self._welcome = None
             ray.stop()
+
+    def _open_to_agents(self, spec: JobSpec, run_log: RunLog, ray_address: str) -> None:
+        self._welcome = messages.Welcome(
+            session=self._session,
+            run=f"{run_log.output} {run_log.created_at} {spec.nodes.workers}",
+            epoch=run_log.epoch,
+            output=run_log.output,
+            data=run_log.job.data,
+            ray_address=ray_address,
+            workers=spec.nodes.workers,
+            use_gpu=spec.nodes.gpus_per_node > 0,
+        )
 
 
 if __name__ == "__main__":
