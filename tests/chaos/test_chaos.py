@@ -61,6 +61,11 @@ LOSSES = [
     InRollback(Signal("kill", "head", "update")),
     Glitch("hang", "forward", "RankHung"),
 ]
+SOME_LOSSES = [
+    Signal("kill", "head", "commit"),
+    Signal(THAW, "node", "save"),
+    Signal("kill", "agent", "upload"),
+]
 PAIR = Signal("kill", "pair", "forward")
 
 
@@ -75,15 +80,20 @@ def inflict(run, random, fault):
     print(f"    went on after {time.monotonic() - began:.1f} s")
 
 
-def test_a_job_outlasts_a_short_run_of_faults(tmp_path):
+@pytest.mark.parametrize(
+    "losses",
+    [
+        pytest.param([], id="of ranks"),
+        pytest.param(SOME_LOSSES, id="of nodes", marks=pytest.mark.long),
+    ],
+)
+def test_a_job_outlasts_a_short_run_of_faults(tmp_path, losses):
     random = Random(SEED)
     job = chaos_job(tmp_path, 160, nodes={"count": 3}, checkpoint=OFTEN)
     faults = [
         *shuffled(random, CRASHES[3:] + BLINKS[3:] + WRONG_RESULTS[:1]),
         InRollback(Signal("kill", "rank", "update")),
-        Signal("kill", "head", "commit"),
-        Signal(THAW, "node", "save"),
-        Signal("kill", "agent", "upload"),
+        *losses,
     ]
     with RiggedRun(tmp_path, job) as run:
         run.wait_for_members(3)

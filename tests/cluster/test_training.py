@@ -19,7 +19,7 @@ from tests.operator.jobs import container
 pytestmark = pytest.mark.cluster
 
 
-@pytest.fixture(params=["dev", pytest.param("built", marks=pytest.mark.long)])
+@pytest.fixture(params=["dev", "built"])
 def registry(request, chart):
     """run.sh has loaded the images; images.sh says what each is."""
     install_chart(f"localhost/{request.param}")
@@ -27,6 +27,7 @@ def registry(request, chart):
     install_chart("localhost/dev")
 
 
+@pytest.mark.long
 def test_a_job_outlasts_a_node_with_the_same_result(registry, namespace, bucket, tmp_path):
     resource = text_job(
         bucket,

@@ -84,6 +84,7 @@ def test_a_job_on_s3_outlasts_a_rank_and_a_node(s3, tmp_path, unbroken):
     assert 2 <= len(kept) <= 4
 
 
+@pytest.mark.long
 def test_ctrl_c_saves_and_a_damaged_checkpoint_falls_back_in_another_layout(tmp_path, unbroken):
     output = tmp_path / "output"
     split = {"nodes": {"count": 2, "workersPerNode": 2}, "parallelism": {"tp": 2, "pp": 2}}

@@ -51,8 +51,10 @@ def run_on_gpus(folder, job, layout, start=None, **wishes):
         make_layout(tp=2),
         make_layout(stages=(2, 1)),
         make_layout(2, 2, (2, 1), recompute="full"),
+        make_layout(dp=2, zero=3, recompute="selective"),
+        make_layout(2, 1, (2, 1), micro=1, zero=2, interleave=2),
     ],
-    ids=lambda layout: f"{layout}, {layout.recompute}",
+    ids=lambda layout: f"{layout}, ZeRO {layout.zero}, {layout.recompute}",
 )
 @pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 1e-4), ("bf16", 3e-2)])
 @pytest.mark.parametrize("masked", [False, True], ids=["plain", "masked"])

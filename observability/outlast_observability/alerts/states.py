@@ -4,14 +4,13 @@ A job's raw series change their target labels with each head, two heads may over
 scraped twice. So every expression first reduces them to the job's own labels.
 """
 
+from outlast_core.policy.health import STRAGGLER_LIMITS
 from outlast_observability.alerts.rules import Recording
 from outlast_observability.metrics import JOB_LABELS
 
 JOB = ", ".join(JOB_LABELS)
 # A head of version 0.1.0 has no job labels, so all such jobs would merge into one.
 NAMED = 'job_name!=""'
-# By the kind of device, as the head has them.
-STRAGGLER_LIMITS = {"gpu": 1.25, "cpu": 2.0}
 
 
 def select(metric: str, *matchers: str) -> str:

@@ -3,7 +3,7 @@
 from grafana_foundation_sdk.models.common import BigValueTextMode
 from grafana_foundation_sdk.models.dashboard import Dashboard
 
-from outlast_observability.alerts.states import STRAGGLER_LIMITS
+from outlast_core.policy.health import STRAGGLER_LIMITS
 from outlast_observability.dashboards import vitals
 from outlast_observability.dashboards.frame import DPO_ROW, TRAINING, job_dashboard
 from outlast_observability.dashboards.panels import (

@@ -87,6 +87,18 @@ def test_the_failure_that_ends_a_job_counts_too():
     assert world.job.experience.interruptions["rank"].machine == "n3"
 
 
+def test_the_damage_that_ends_a_job_counts_too():
+    world = started(steps=300)
+    world.run(100)
+    world.replace_head()
+    while not world.job.verdict:
+        world.fail("damaged")
+        world.run(0.25)
+    assert world.job.verdict.reason == "CheckpointDamaged"
+    fallbacks = sum(map(world.warnings().count, ["SnapshotLost", "CheckpointDamaged"]))
+    assert world.job.experience.failed_attempts["store"] == fallbacks + 1
+
+
 EVENTS = st.sampled_from([*FAULTS, "step", "step", "repeat", "resize", "save"])
 
 

@@ -6,10 +6,9 @@ from dataclasses import replace
 
 import pytest
 
-from outlast_core.policy.health import _SLOW_FACTOR
 from outlast_observability.alerts.catalogue import ALERTS, RULES, STALLED
 from outlast_observability.alerts.rules import RULES_FILE, render
-from outlast_observability.alerts.states import NAMED, STRAGGLER_LIMITS
+from outlast_observability.alerts.states import NAMED
 
 ROOT = RULES_FILE.parents[2]
 
@@ -35,10 +34,6 @@ def test_rules_read_only_series_that_name_their_job():
     selectors = [each for rule in RULES for each in re.findall(of_a_job, rule.expression)]
     assert selectors
     assert [each for each in selectors if NAMED not in each] == []
-
-
-def test_a_straggler_is_what_the_head_takes_for_one():
-    assert STRAGGLER_LIMITS == _SLOW_FACTOR
 
 
 def test_the_runbook_has_an_entry_for_each_alert():

@@ -17,7 +17,7 @@ _LONGEST_EXCUSE_SECONDS = 900.0
 _STALE_PULSE_SECONDS = 5.0
 _WINDOW_SECONDS, _WINDOW_STEPS = 30.0, 10
 # CPUs are often shared, and so vary more.
-_SLOW_FACTOR = {"cpu": 2.0, "gpu": 1.25}
+STRAGGLER_LIMITS = {"cpu": 2.0, "gpu": 1.25}
 _WORTH_A_NODE = 1.1
 
 
@@ -139,6 +139,6 @@ class Watch:
         if self._nodes < 2:
             return {}
         # Going on without the node must be faster than waiting for it.
-        limit = max(_SLOW_FACTOR[self._kind], _WORTH_A_NODE * self._nodes / (self._nodes - 1))
+        limit = max(STRAGGLER_LIMITS[self._kind], _WORTH_A_NODE * self._nodes / (self._nodes - 1))
         paces = self._paces(since)
         return {rank: pace.slowdown for rank, pace in paces.items() if pace.slowdown > limit}

@@ -88,8 +88,12 @@ class JobState:
         self.outbox.show("Recovering", reason, message)
         self.outbox.warn(reason, message, machine)
 
-    def fail(self, reason: str, message: str, machine: str = "") -> None:
+    def fail(
+        self, reason: str, message: str, machine: str = "", fault: Fault | None = None
+    ) -> None:
         """Takes effect once the newest snapshot is stored, or has had its time for that."""
         self.end_attempt()
+        if fault:
+            self.timesheet.failed(fault, self.now, machine)
         deadline = self.now + _LAST_SAVE_SECONDS
         self.verdict = self.verdict or Verdict(reason, message, deadline, machine)

@@ -26,22 +26,27 @@ class Timesheet:
         self._experience, self._highest_step = experience, highest_step
         self._cause: Loss | None = "start"
         self._steps: deque[float] = deque(maxlen=32)
+        self.head_died = experience.head_at_work
         # Another machine's clock may be ahead.
         ended_at = min(experience.booked_until, now)
         # The time between two heads costs nothing if the job was suspended, queued or failed.
-        self.held = held = nodes_since is not None and nodes_since <= ended_at
-        self.head_died = experience.head_at_work
-        experience.booked_until = ended_at if held else now
-        experience.progressed_at = min(experience.progressed_at, now) if held else now
+        self.held = nodes_since is not None and nodes_since <= ended_at
+        self._take_over(ended_at, now)
+
+    def _take_over(self, ended_at: float, now: float) -> None:
+        experience = self._experience
+        experience.booked_until = ended_at if self.held else now
+        experience.progressed_at = min(experience.progressed_at, now) if self.held else now
         if self.head_died:
             self.failed("head", ended_at)
-        elif held:
+        elif self.held:
             self.paused("handover", ended_at)
         experience.head_at_work = True
 
     @property
     def usual_step(self) -> float:
-        return median(self._steps or [0.0])
+        """Under this head."""
+        return self._experience.usual_step if self._steps else 0.0
 
     @property
     def longest_step(self) -> float:
@@ -85,7 +90,7 @@ class Timesheet:
             experience.repeated_steps += 1
         if seconds is not None:
             self._steps.append(seconds)
-            experience.usual_step = self.usual_step
+            experience.usual_step = median(self._steps)
 
     def spent_on_saving(self, seconds: float) -> None:
         if not self._cause:

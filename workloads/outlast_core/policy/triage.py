@@ -136,30 +136,31 @@ class Triage:
         # Any node may be the first to notice a broken link or a lack of memory.
         known = failure.rank is not None or cause in ("crash", "error")
         culprit = self._machine_of(running, failure) if known else ""
+        fault = _COUNTED_AS.get(failure.cause, "rank")
         if self.budget.exhausted_by(cause, benched):
-            job.timesheet.failed(_COUNTED_AS.get(failure.cause, "rank"), job.now, culprit)
-            job.fail("InvalidInput" if cause == "input" else "TrainingFailed", message, culprit)
+            reason = "InvalidInput" if cause == "input" else "TrainingFailed"
+            job.fail(reason, message, culprit, fault)
             return
         match cause:
             case "damaged" | "peer" if running.launch.start:
                 self._fall_back(running.launch.start, bool(running.launch.sources), message)
             case "store":
                 self.hold_until = job.now + _STORE_RETRY_SECONDS
-                job.recover("store", "StoreUnavailable", message)
+                job.recover(fault, "StoreUnavailable", message)
             case "memory":
-                job.recover("memory", "OutOfMemory", f"{message}; going on in a leaner layout")
+                job.recover(fault, "OutOfMemory", f"{message}; going on in a leaner layout")
             case "hang":
-                job.recover("hang", "RankHung", message, culprit, stack_of=failure.rank or 0)
+                job.recover(fault, "RankHung", message, culprit, stack_of=failure.rank or 0)
                 self._blame(running, failure)
             case "corrupt":
                 start = job.keeper.start[0]
                 again = f"rolling back to step {start.step if start else 0}"
-                job.recover("numerics", "WrongResult", f"{message}; {again}", culprit)
+                job.recover(fault, "WrongResult", f"{message}; {again}", culprit)
                 self._blame(running, failure)
             case "notFinite":
-                job.recover("numerics", "NotFinite", message)
+                job.recover(fault, "NotFinite", message)
             case _:
-                job.recover("rank", "RankFailed", message, culprit)
+                job.recover(fault, "RankFailed", message, culprit)
         if cause == "crash":
             machine = job.roster.nodes[failure.node].machine
             job.roster.records.strike(machine, message, job.now, hold=False)
@@ -202,15 +203,16 @@ class Triage:
             step = earlier.step if earlier else 0
             job.recover("store", reason, f"{message}; going back to step {step}")
         else:
-            job.fail("CheckpointDamaged", f"{message}; there is no earlier checkpoint")
+            job.fail(
+                "CheckpointDamaged", f"{message}; there is no earlier checkpoint", fault="store"
+            )
 
     def _go_back(self, running: Running, reason: str, trouble: Trouble) -> None:
         job = self._job
         job.keeper.discard_all()
         if not (entry := self._rollbacks.next(trouble, job.past.epoch, job.attempt)):
             tried = f"a replay and {SKIP_TRIES} skips of its batches did not help"
-            job.timesheet.failed("numerics", job.now)
-            job.fail("TrainingFailed", f"{trouble.message}; {tried}")
+            job.fail("TrainingFailed", f"{trouble.message}; {tried}", fault="numerics")
             return
         job.recover("numerics", reason, trouble.message)
         job.roster.examine(running.launch.nodes, awaited=True)
