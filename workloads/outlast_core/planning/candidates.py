@@ -3,9 +3,10 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from typing import get_args
 
-from outlast_api.job import ParallelismSpec, Recompute
+from outlast_api.job import MAX_INTERLEAVE, JobSpec, ParallelismSpec, Recompute, ZeroStage
 from outlast_core.planning.layout import Layout
 from outlast_core.planning.workload import Workload
 
@@ -13,6 +14,9 @@ from outlast_core.planning.workload import Workload
 _CPU_MICRO_BATCH_TOKENS = 4096
 _GPU_MICRO_BATCH_TOKENS = 65_536
 _MOST_PLANNED_STAGES = 64
+# Both from the fastest to the leanest.
+_RECOMPUTES: tuple[Recompute, ...] = get_args(Recompute)
+_ZERO_STAGES: tuple[ZeroStage, ...] = get_args(ZeroStage)
 
 
 @dataclass(frozen=True)
@@ -21,50 +25,92 @@ class Candidates:
     pins: ParallelismSpec
     tp_divides: int
 
-    def leanest(self, workers: int) -> Iterator[Layout]:
-        """For each TP and PP degree, the layout on `workers` that needs the least memory."""
-        most_stages = min(self.work.model.layers, _MOST_PLANNED_STAGES)
+    def splits(self, workers: int) -> Iterator[Layout]:
+        """For each TP and PP degree, a layout on as many of `workers` as it can use."""
         inside_node = math.gcd(self.tp_divides, self.work.workers_per_node)
         tps = [tp for tp in range(1, inside_node + 1) if inside_node % tp == 0]
-        for pp in [self.pins.pp] if self.pins.pp else range(1, most_stages + 1):
-            stage_layers = split_layers(self.work, pp)
+        for stages in self._pipelines:
+            chunks = (self.pins.interleave or 1) if len(stages) > 1 else 1
             for tp in [self.pins.tp] if self.pins.tp else tps:
-                if tp * pp <= workers:
+                if replicas := workers // (tp * len(stages)):
+                    dp = min(replicas, self.work.global_batch_size)
                     yield Layout(
-                        dp=min(workers // (tp * pp), self.work.global_batch_size),
-                        tp=tp,
-                        stage_layers=stage_layers,
-                        micro_batch_size=self.pins.micro_batch_size or 1,
-                        recompute=self.pins.recompute or "full",
+                        dp=dp, tp=tp, stage_layers=stages, micro_batch_size=1, interleave=chunks
                     )
 
-    def variants(self, layout: Layout) -> Iterator[Layout]:
-        """`layout` with each micro-batch size and kind of recompute that is worth a look."""
-        recomputes = [self.pins.recompute] if self.pins.recompute else get_args(Recompute)
-        for size in self._micro_batch_sizes(layout):
-            for recompute in recomputes:
-                yield layout.model_copy(update={"micro_batch_size": size, "recompute": recompute})
+    def leanest(self, split: Layout) -> list[Layout]:
+        """One of these needs the least memory of all the layouts of `split`."""
+        lean = {
+            "micro_batch_size": self.pins.micro_batch_size or 1,
+            "recompute": self._recomputes[-1],
+        }
+        return [split.model_copy(update=lean | {"zero": z}) for z in self._zeros(split)[::-1]]
 
-    def _micro_batch_sizes(self, layout: Layout) -> list[int]:
+    def fastest(self, split: Layout) -> Iterator[Layout]:
+        """`split` with each micro-batch size, and nothing done to save memory."""
+        fast = {"recompute": self._recomputes[0], "zero": self._zeros(split)[0]}
+        for size in self._micro_batch_sizes(split):
+            yield split.model_copy(update=fast | {"micro_batch_size": size})
+
+    def interleaved(self, layout: Layout) -> Iterator[Layout]:
+        """`layout`, and more finely interleaved where that is left to the planner."""
+        yield layout
+        if layout.pp == 1 or self.pins.interleave or self.work.device.is_cpu:
+            return
+        for chunks in range(2, min(MAX_INTERLEAVE, *layout.stage_layers) + 1):
+            yield layout.model_copy(update={"interleave": chunks})
+
+    def leaner(self, layout: Layout) -> Iterator[Layout]:
+        """One step slower. From `fastest` on, each recompute and ZeRO stage is reached once."""
+        recomputes, zeros = self._recomputes, self._zeros(layout)
+        if layout.zero == zeros[0] and layout.recompute != recomputes[-1]:
+            more = recomputes[recomputes.index(layout.recompute) + 1]
+            yield layout.model_copy(update={"recompute": more})
+        if layout.zero != zeros[-1]:
+            yield layout.model_copy(update={"zero": layout.zero + 1})
+
+    @cached_property
+    def _pipelines(self) -> list[tuple[int, ...]]:
+        layers, chunks = self.work.model.layers, self.pins.interleave or 1
+        planned = range(1, min(layers, _MOST_PLANNED_STAGES) + 1)
+        depths = [self.pins.pp] if self.pins.pp else planned
+        possible = (pp for pp in depths if pp == 1 or pp * chunks <= layers)
+        return [split_layers(self.work, pp, fewest=chunks) for pp in possible]
+
+    @property
+    def _recomputes(self) -> tuple[Recompute, ...]:
+        return (self.pins.recompute,) if self.pins.recompute else _RECOMPUTES
+
+    def _zeros(self, split: Layout) -> tuple[ZeroStage, ...]:
+        if split.dp == 1:
+            return (1,)
+        return (self.pins.zero,) if self.pins.zero else _ZERO_STAGES
+
+    def _micro_batch_sizes(self, split: Layout) -> list[int]:
         if self.pins.micro_batch_size:
             return [self.pins.micro_batch_size]
-        rows = self.work.rows(layout.dp)
+        rows = self.work.rows(split.dp)
         tokens = _CPU_MICRO_BATCH_TOKENS if self.work.device.is_cpu else _GPU_MICRO_BATCH_TOKENS
         largest = max(1, tokens // self.work.sequence_length)
-        fewest = max(layout.pp, math.ceil(rows / largest))
+        fewest = max(split.pp, math.ceil(rows / largest))
         counts = {fewest + 1, fewest + 2, *(fewest << n for n in range(largest.bit_length() + 1))}
         # For a number of micro-batches, the smallest size that holds the rows pads the least.
         return sorted({math.ceil(rows / count) for count in counts})
 
 
-def split_layers(work: Workload, pp: int) -> tuple[int, ...]:
+def candidates_of(spec: JobSpec, work: Workload) -> Candidates:
+    tp_divides = math.gcd(*spec.sizes_split_by_tp(work.model).values())
+    return Candidates(work, spec.parallelism, tp_divides)
+
+
+def split_layers(work: Workload, pp: int, fewest: int = 1) -> tuple[int, ...]:
     """Layers for each stage, so that the slowest, with the head counted, is as fast as can be."""
     layers, head = work.model.layers, work.head_flops / work.layer_flops
     if pp == 1:
         return (layers,)
 
     def with_last(last: int) -> tuple[int, ...]:
-        last = min(max(last, 1), layers - (pp - 1))
+        last = min(max(last, fewest), layers - fewest * (pp - 1))
         each, extra = divmod(layers - last, pp - 1)
         # Later stages take the extra layers, since they hold fewer micro-batches.
         return (each,) * (pp - 1 - extra) + (each + 1,) * extra + (last,)

@@ -23,6 +23,10 @@ class Device(Record):
     """To another worker of the same node."""
     network_bandwidth: float
     """To other nodes, for each worker."""
+    hidden_share: float
+    """The share of a transfer's time that is saved if it runs beside matrix products."""
+    host_memory_bytes: int | None = None
+    """A GPU's share of its node's memory, where that is known."""
 
     @property
     def is_cpu(self) -> bool:
@@ -32,16 +36,18 @@ class Device(Record):
 # Memory in MiB; bf16 and fp32 TFLOP/s; the sustained share; memory, NVLink and network GB/s.
 # The network is that of the usual eight-GPU server, with one adapter for each GPU.
 _GPUS = {
-    "a100-40gb": (40_960, 312, 19.5, 0.75, 1555, 300, 25),
-    "a100-80gb": (81_920, 312, 19.5, 0.75, 2039, 300, 25),
-    "h100-80gb": (81_559, 989, 67, 0.62, 3350, 450, 50),
-    "h200": (143_771, 989, 67, 0.62, 4800, 450, 50),
-    "b200": (183_359, 2250, 75, 0.6, 8000, 900, 50),
+    "a100-40gb": (40_960, 312, 19.5, 0.8, 1555, 300, 25),
+    "a100-80gb": (81_920, 312, 19.5, 0.8, 2039, 300, 25),
+    "h100-80gb": (81_559, 989, 67, 0.72, 3350, 450, 50),
+    "h200": (143_771, 989, 67, 0.72, 4800, 450, 50),
+    "b200": (183_359, 2250, 75, 0.65, 8000, 900, 50),
 }
 # Taken for a card that is not listed: a mid-range one on PCIe, where TP is dear.
 _OTHER_GPU = (0, 150, 30, 0.7, 800, 25, 12.5)
 _CPU = (0, 0.1, 0.1, 0.75, 10, 2, 1)
 GPU_NAMES = tuple(_GPUS)
+# NCCL's kernels take some of a GPU's cores. On a CPU a transfer takes the very cores that compute.
+_GPU_HIDDEN_SHARE = 0.8
 
 _FAMILIES = {
     r"\bG?B[23]00\b": "b200",
@@ -58,7 +64,9 @@ def known_gpu(name: str) -> Device:
     return _device(name.lower(), _GPUS[name.lower()])
 
 
-def detected_gpu(product_name: str, memory_bytes: int) -> Device:
+def detected_gpu(
+    product_name: str, memory_bytes: int, host_memory_bytes: int | None = None
+) -> Device:
     """The GPU that nvidia-smi calls `product_name`, with the memory that it really has."""
     upper = product_name.upper()
     families = (_GPUS[name] for pattern, name in _FAMILIES.items() if re.search(pattern, upper))
@@ -66,7 +74,8 @@ def detected_gpu(product_name: str, memory_bytes: int) -> Device:
     if "PCIE" in upper:
         link = _device(product_name, _OTHER_GPU).link_bandwidth
         device = device.model_copy(update={"link_bandwidth": link})
-    return device.model_copy(update={"memory_bytes": memory_bytes})
+    sizes = {"memory_bytes": memory_bytes, "host_memory_bytes": host_memory_bytes}
+    return device.model_copy(update=sizes)
 
 
 def cpu_device(memory_bytes: int) -> Device:
@@ -85,4 +94,5 @@ def _device(name: str, figures: tuple[float, ...]) -> Device:
         memory_bandwidth=memory * 1e9,
         link_bandwidth=link * 1e9,
         network_bandwidth=network * 1e9,
+        hidden_share=0 if name == "cpu" else _GPU_HIDDEN_SHARE,
     )

@@ -5,11 +5,17 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from outlast_api.architecture import Architecture
+from outlast_api.job import JobSpec
 from outlast_api.training_spec import Precision
 from outlast_core.planning.devices import Device
+from outlast_core.planning.layout import Layout
 
 CPU_ROW_TOKENS = 1024
 """On a CPU, longer packed rows take more memory and gain next to no speed."""
+MICRO_BATCHES_FOR_A_STAGE = 4
+"""With this many packed rows for each further stage, a pipeline idles a fifth of the time."""
+
+_CONVERSATIONS = {"pretrain": 0, "sft": 1, "dpo": 2}
 
 
 @dataclass(frozen=True)
@@ -37,10 +43,23 @@ class Workload:
     def tokens_per_sample(self) -> float:
         return max(self.conversations, 1) * self.mean_length
 
+    def samples(self, dp: int) -> int:
+        """Those of the busiest of `dp` replicas, for which the others wait."""
+        return math.ceil(self.global_batch_size / dp)
+
     def rows(self, dp: int) -> int:
         """How many times sequenceLength tokens the busiest of `dp` replicas takes in a step."""
-        samples = math.ceil(self.global_batch_size / dp)
-        return math.ceil(samples * self.tokens_per_sample / self.sequence_length)
+        return math.ceil(self.samples(dp) * self.tokens_per_sample / self.sequence_length)
+
+    def micro_batches(self, layout: Layout) -> tuple[int, float]:
+        """How many the busiest replica runs in a step, and the tokens in each."""
+        samples, room = self.samples(layout.dp), self.room(layout.micro_batch_size)
+        if not self.conversations:
+            return math.ceil(samples / layout.micro_batch_size), room
+        tokens = samples * self.tokens_per_sample
+        wanted = max(math.ceil(tokens / room), MICRO_BATCHES_FOR_A_STAGE * (layout.pp - 1))
+        count = min(wanted, samples)
+        return count, tokens / count
 
     def room(self, micro_batch_size: int) -> int:
         """The tokens that a micro-batch is filled up to."""
@@ -95,13 +114,43 @@ class Workload:
         tokens = round(self.global_batch_size * self.tokens_per_sample)
         return tokens * (self.model.layers * layer + self.head_flops)
 
+    @cached_property
+    def _layer_parameters(self) -> int:
+        return self.model.layer_parameters
+
     def stage_parameters(self, stage_layers: tuple[int, ...], stage: int) -> int:
         """Before tensor parallelism splits them. A tied head has a copy, so it counts too."""
         ends = (stage == 0) + (stage == len(stage_layers) - 1)
-        layers = stage_layers[stage] * self.model.layer_parameters
+        layers = stage_layers[stage] * self._layer_parameters
         return layers + ends * self.model.embedding_parameters
 
+    def most_parameters(self, layout: Layout) -> float:
+        """Those of a worker of the largest stage, before ZeRO shards them."""
+        layers = layout.stage_layers
+        stages = {0, layers.index(max(layers)), len(layers) - 1}
+        return max(self.stage_parameters(layers, stage) for stage in stages) / layout.tp
 
-def heaviest_stages(stage_layers: tuple[int, ...]) -> set[int]:
-    """The stages at which a cost can peak: the last, and the first of each size."""
-    return {len(stage_layers) - 1, *map(stage_layers.index, set(stage_layers))}
+    def nodes(self, layout: Layout) -> int:
+        """Those that hold a worker of the layout."""
+        return math.ceil(layout.world_size / self.workers_per_node)
+
+
+def workload_of(
+    spec: JobSpec,
+    model: Architecture,
+    global_batch_size: int,
+    device: Device,
+    sample_tokens: float | None = None,
+) -> Workload:
+    conversations = _CONVERSATIONS[spec.objective]
+    return Workload(
+        model=model,
+        sequence_length=spec.data.sequence_length,
+        global_batch_size=global_batch_size,
+        precision=spec.training.precision,
+        device=device,
+        workers_per_node=spec.nodes.workers,
+        mask_between_documents=spec.data.mask_between_documents or conversations > 0,
+        conversations=conversations,
+        sample_tokens=sample_tokens,
+    )
