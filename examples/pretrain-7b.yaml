@@ -43,6 +43,6 @@ spec:
         containers:
           - name: outlast
             resources:
-              requests: {cpu: "64", memory: 256Gi} # snapshots count as the pod's memory
+              requests: {cpu: "64", memory: 288Gi} # snapshots count as the pod's memory
               # Without the cluster's RDMA resource, NCCL falls back to TCP. On EKS, for example:
               # limits: {vpc.amazonaws.com/efa: 32}

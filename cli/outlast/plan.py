@@ -3,7 +3,7 @@
 import json
 import textwrap
 from importlib.util import find_spec
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
@@ -15,15 +15,17 @@ from outlast_api.errors import InputError
 from outlast_api.job import JobSpec
 from outlast_api.jobfile import load_jobs
 from outlast_api.model_spec import BYTE_TOKENIZER, ModelSpec
-from outlast_api.training_spec import SAMPLE_NAMES
 from outlast_core.machine import memory_bytes
 from outlast_core.planning.devices import DEFAULT_GPU, GPU_NAMES, Device, cpu_device, known_gpu
+from outlast_core.planning.host_memory import pod_memory
 
 Gpu = Annotated[
     str | None,
     typer.Option(help=f"One of {', '.join(GPU_NAMES)}. Default: {DEFAULT_GPU}.", metavar="NAME"),
 ]
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object for each job.")]
+
+_LAYOUTS_SHOWN = 4
 
 
 def plan(
@@ -34,21 +36,31 @@ def plan(
     as_json: AsJson = False,
 ) -> None:
     """Show the layout that each job would train in, with its memory and speed. Reads no data."""
+    # Here, so that the other commands start without fsspec.
+    from outlast.plan_figures import figures_of
+    from outlast.plan_text import text_of
+    from outlast_core.planning.candidates import candidates_of
+    from outlast_core.planning.planner import best_plans
+    from outlast_core.planning.resolve import estimate_batch_size
+    from outlast_core.planning.workload import workload_of
+
     links = load_jobs(job_file, overrides or (), only)
     for link in links:
-        spec = link.job.spec
-        figures = _figures(spec, _model(link), _device(spec, gpu))
+        spec, model = link.job.spec, _model(link)
+        work = workload_of(spec, model, estimate_batch_size(spec, model), _device(spec, gpu))
+        candidates = candidates_of(spec, work)
+        plans = best_plans(candidates, spec.nodes.count, _LAYOUTS_SHOWN)
+        figures = figures_of(spec, candidates, plans)
         if as_json:
             print(json.dumps(figures | {"kind": link.job.kind, "name": link.job.metadata.name}))
         elif len(links) > 1:
-            print(f"{link.job.reference}\n{textwrap.indent(_table(spec, figures), '  ')}")
+            print(f"{link.job.reference}\n{textwrap.indent(text_of(spec, figures), '  ')}")
         else:
-            print(_table(spec, figures))
+            print(text_of(spec, figures))
 
 
 def _model(link: Link) -> Architecture:
     """All jobs of a chain have the model of the first, so none of them need have run."""
-    # Here, so that the other commands start without fsspec.
     from outlast_core.planning.origin import pin_origin
     from outlast_core.planning.resolve import check_given_model, resolve_model
 
@@ -61,41 +73,15 @@ def _model(link: Link) -> Architecture:
 
 def _device(spec: JobSpec, gpu: str | None) -> Device:
     if spec.nodes.gpus_per_node:
-        return known_gpu(gpu or DEFAULT_GPU)
+        limit = pod_memory(spec.pods.worker).limit
+        host = {"host_memory_bytes": limit and limit // spec.nodes.workers}
+        return known_gpu(gpu or DEFAULT_GPU).model_copy(update=host)
     if gpu:
         raise InputError(
             f"--gpu {known_gpu(gpu).name}: this job trains on CPUs; "
             "add --set spec.nodes.gpusPerNode=8, or however many a node has"
         )
     return cpu_device(memory_bytes() // spec.nodes.workers)
-
-
-def _figures(spec: JobSpec, model: Architecture, device: Device) -> dict[str, Any]:
-    from outlast_core.planning.planner import plan_layout
-    from outlast_core.planning.resolve import (
-        estimate_batch_size,
-        has_known_length,
-        resolve_training,
-    )
-
-    batch_size = estimate_batch_size(spec, model)
-    chosen = plan_layout(spec, model, batch_size, spec.nodes.count, device)
-    return {
-        "parameters": model.parameters,
-        "steps": resolve_training(spec, model, None).steps if has_known_length(spec) else None,
-        "globalBatchSize": batch_size,
-        "device": device.name,
-        "nodes": chosen.nodes,
-        "dp": chosen.layout.dp,
-        "tp": chosen.layout.tp,
-        "pp": chosen.layout.pp,
-        "stageLayers": chosen.layout.stage_layers,
-        "microBatchSize": chosen.layout.micro_batch_size,
-        "recompute": chosen.layout.recompute,
-        "memoryGiB": round(chosen.memory_bytes / 2**30, 2),
-        "stepSeconds": float(f"{chosen.step_seconds:.4g}"),
-        "mfu": float(f"{chosen.mfu:.3g}"),
-    }
 
 
 def _tokenizer_size(model: ModelSpec) -> int:
@@ -107,28 +93,3 @@ def _tokenizer_size(model: ModelSpec) -> int:
     if model.tokenizer not in (None, BYTE_TOKENIZER) and not find_spec("tokenizers"):
         require_train_extra()
     return tokenizer_size(model)
-
-
-def _table(spec: JobSpec, figures: dict[str, Any]) -> str:
-    steps = f"{figures['steps']:,}" if figures["steps"] else "depend on the size of the data"
-    batch, length, bound = f"{figures['globalBatchSize']:,}", spec.data.sequence_length, ""
-    if spec.objective == "pretrain":
-        batch += f" x {length:,} tokens"
-    else:
-        batch += f" {SAMPLE_NAMES[spec.objective]}"
-        batch += "" if spec.training.global_batch_size else ", or fewer with little data"
-        bound = f", if every conversation has {length:,} tokens"
-    rows = {
-        "Parameters": f"{figures['parameters']:,}",
-        "Steps": steps,
-        "Global batch": batch,
-        "Nodes": f"{figures['nodes']} of {spec.nodes.count}, "
-        f"each with {spec.nodes.workers} x {figures['device']}",
-        "Layout": "DP {dp}, TP {tp}, PP {pp}".format(**figures),
-        "Stage layers": ", ".join(map(str, figures["stageLayers"])),
-        "Micro-batch": figures["microBatchSize"],
-        "Recompute": figures["recompute"],
-        "Memory": f"{figures['memoryGiB']:.1f} GiB for each worker (estimate)",
-        "Step": f"{figures['stepSeconds']:.3g} s at {figures['mfu']:.0%} MFU (estimate{bound})",
-    }
-    return "\n".join(f"{name:<14}{value}" for name, value in rows.items())

@@ -67,10 +67,11 @@ def keep_fork_server(config: dict[str, str]) -> None:
     node = RaySettings.model_validate_json(config["settings"])
     sharers = node.workers * node.colocated
     gpu = str(ray.get_gpu_ids()[0]) if node.use_gpu else None
+    memory = get_system_memory() // sharers
     settings = WorkerSettings(
         agent_socket=node.agent_socket,
         log_socket=node.log_socket,
-        device=_describe_gpu(gpu) if gpu else cpu_device(get_system_memory() // sharers),
+        device=_describe_gpu(gpu, memory) if gpu else cpu_device(memory),
         gpu_index=os.environ["CUDA_VISIBLE_DEVICES"].split(",").index(gpu) if gpu else None,
         # Ray counts a container's CPU limit, but not the cores that a process is pinned to.
         threads=max(1, min(int(get_num_cpus()), cores()) // sharers),
@@ -80,7 +81,7 @@ def keep_fork_server(config: dict[str, str]) -> None:
     raise RuntimeError(f"the fork server exited with status {status}")
 
 
-def _describe_gpu(gpu: str) -> Device:
+def _describe_gpu(gpu: str, host_memory_bytes: int) -> Device:
     query = ["--query-gpu=name,memory.total", "--format=csv,noheader,nounits", f"--id={gpu}"]
     name, mebibytes = subprocess.check_output(["nvidia-smi", *query], text=True).rsplit(",", 1)
-    return detected_gpu(name.strip(), int(mebibytes) * 2**20)
+    return detected_gpu(name.strip(), int(mebibytes) * 2**20, host_memory_bytes)

@@ -23,8 +23,6 @@ _MESSAGE_SECONDS = 3e-5
 _DELAY_PER_DOUBLING = 0.004
 # A pipeline's stages wait on each other, so the delays of each one slow them all.
 _DELAY_PER_STAGE = 0.005
-# Where chunks differ in length, stages wait this share of the way to the longest one's pace.
-_UNEVEN_CHUNK_SHARE = 0.4
 # AdamW reads a gradient, and reads and writes a master weight and two moments.
 _OPTIMIZER_BYTES = 28
 _ENDLESS_TOKENS = 2**50
@@ -115,10 +113,9 @@ def pipeline_seconds(
     longest = max(stages)
     # A send blocks nothing, but 1F1B has no further micro-batch to run until the answer is back.
     trips = 2 * handover * chunks * (pp - 1) / pp
-    pace = max(longest * layer + trips, stages[-1] * layer + head)
-    if chunks > 1:
-        chunk = max(math.ceil(longest / chunks) * layer, stages[-1] // chunks * layer + head)
-        pace += _UNEVEN_CHUNK_SHARE * max(chunks * chunk - pace, 0)
+    # The stages' chunks take turns, and in each turn all wait for the longest.
+    last_turn = (stages[-1] // chunks - longest // chunks) * layer + head - trips / chunks
+    pace = longest * layer + trips + max(last_turn, 0)
     crossing = sum(stages) * layer + head + 2 * handover * (pp * chunks - 1)
     return _through_pipeline(count, pace, crossing, chunks)
 

@@ -118,6 +118,8 @@ class Coordinator:
         job, seconds = self.job, running.step_done(self.job.now)
         job.timesheet.step_done(step.step, seconds, job.now)
         job.pace.step_done(step.step, seconds, running.launch.layout)
+        if found := job.staffing.layouts.step_done(running, seconds, job.now):
+            job.outbox.add(act.Announce("StepsTimed", found))
         if not running.stop_asked:
             job.outbox.show("Running", "Training")
         self.triage.step_done(running, step)

@@ -1,14 +1,24 @@
-"""Plans layouts, and leaner ones once memory has run out."""
+"""Plans layouts: leaner ones once memory has run out, and better ones once steps were timed."""
 
 import contextlib
+from collections import deque
 from collections.abc import Callable
+from dataclasses import replace
+from statistics import median
 
+from outlast_core.planning.correction import Correction, correction_from
 from outlast_core.planning.devices import Device
-from outlast_core.planning.memory import USABLE_SHARE
-from outlast_core.planning.planner import NothingFitsError, Plan
+from outlast_core.planning.memory import USABLE_SHARE, fits
+from outlast_core.planning.planner import NothingFitsError, Plan, plan_of
+from outlast_core.policy.running import Running
 
 _CLEARLY_LEANER = 0.85
 _RELAXATION = 1.25
+# Steps are timed once an attempt has run this long, by when it has compiled and warmed up.
+_SETTLING_SECONDS = 300.0
+_TIMED_STEPS = 20
+# A timed layout gives way only to one that should be this much faster.
+_CLEARLY_FASTER = 1.05
 
 
 class Layouts:
@@ -16,6 +26,10 @@ class Layouts:
         self._plan = plan
         self._too_much: set[int] = set()
         self._known: dict[tuple[int, Device], Plan | NothingFitsError] = {}
+        self._correction = Correction()
+        self._timed: Plan | None = None
+        self._attempt = 0
+        self._steps: deque[float] = deque(maxlen=_TIMED_STEPS)
 
     def plan(self, nodes: int, device: Device) -> Plan | NothingFitsError:
         if (nodes, device) not in self._known:
@@ -29,13 +43,52 @@ class Layouts:
         leaner = self.plan(plan.nodes, device)
         return isinstance(leaner, Plan) and leaner.memory_bytes < plan.memory_bytes
 
+    def step_done(self, running: Running, seconds: float | None, now: float) -> str | None:
+        """Corrects the plans to come, and then returns what it found.
+
+        It learns again only from more nodes than before, so layouts cannot swing back and forth.
+        """
+        plan, timed_nodes = running.plan, self._timed.nodes if self._timed else 0
+        if not (seconds and plan.work) or running.device.is_cpu or plan.nodes <= timed_nodes:
+            return None
+        if running.launch.attempt != self._attempt:
+            self._attempt = running.launch.attempt
+            self._steps.clear()
+        self._steps.append(seconds)
+        if len(self._steps) < _TIMED_STEPS or now - running.launched_at < _SETTLING_SECONDS:
+            return None
+        paces = running.watch.paces().values()
+        if not (forward := max((pace.step_seconds for pace in paces), default=0)):
+            return None
+        step = median(self._steps)
+        found = correction_from(plan.work, plan.layout, step, forward, self._correction)
+        self._correction, self._timed = found, plan
+        self._known.clear()
+        return (
+            f"a step takes {step:.3g} s, for {plan.step_seconds:.3g} s planned; later layouts are "
+            f"planned with GPUs at {found.compute:.0%}, links in a node at {found.node_links:.0%} "
+            f"and the network at {found.network:.0%} of their assumed speed"
+        )
+
+    def _corrected(self, nodes: int, device: Device) -> Plan:
+        """The choice heeds the timed steps. Its figures do not, so slow still shows as slow."""
+        if not (timed := self._timed):
+            return self._plan(nodes, device)
+        plan = self._plan(nodes, self._correction.applied_to(device))
+        assert plan.work
+        work, layout = replace(plan.work, device=device), plan.layout
+        if plan.nodes <= timed.nodes <= nodes and fits(work, timed.layout):
+            seconds = self._correction.step_seconds(work, timed.layout)
+            layout = timed.layout if seconds < _CLEARLY_FASTER * plan.step_seconds else layout
+        return plan_of(work, layout)
+
     def _search(self, nodes: int, device: Device) -> Plan | NothingFitsError:
         for limit in self._limits(device.memory_bytes * USABLE_SHARE):
             smaller = device.model_copy(update={"memory_bytes": int(limit / USABLE_SHARE)})
             with contextlib.suppress(NothingFitsError):
-                return self._plan(nodes, smaller)
+                return self._corrected(nodes, smaller)
         try:
-            return self._plan(nodes, device)
+            return self._corrected(nodes, device)
         except NothingFitsError as refusal:
             return refusal
 
