@@ -24,7 +24,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from throughput import CLOCKS, Finished, Trial, make_job, outlast
+from throughput_trial import CLOCKS, Finished, Trial, make_job, outlast
 
 from outlast_api.model_spec import PRESETS
 from outlast_core.attempt import StepResult

@@ -18,7 +18,7 @@ from typing import Any
 import numpy as np
 import torch.distributed as dist
 from snapshots_trial import Trial, replicated
-from throughput import make_job
+from throughput_trial import make_job
 
 from outlast_core.attempt import InMemory, Milestone, SnapshotPiece, StepResult, Wishes
 from outlast_core.output.writer import manifest_of
