@@ -92,8 +92,9 @@ def test_the_damage_that_ends_a_job_counts_too():
     world.run(100)
     world.replace_head()
     while not world.job.verdict:
+        if world.job.running and not world.job.running.launch.sources:
+            del world.commits[max(world.commits)]
         world.fail("damaged")
-        world.run(0.25)
     assert world.job.verdict.reason == "CheckpointDamaged"
     fallbacks = sum(map(world.warnings().count, ["SnapshotLost", "CheckpointDamaged"]))
     assert world.job.experience.failed_attempts["store"] == fallbacks + 1
