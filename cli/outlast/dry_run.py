@@ -10,7 +10,7 @@ if TYPE_CHECKING:
 _GIB = 2**30
 
 
-def dry_run_figures(plan: "Plan") -> dict[str, Any]:
+def dry_run_figures(plan: Plan) -> dict[str, Any]:
     """Both memories of a stage include the same allowance for what is not a tensor."""
     require_train_extra()
     from outlast_core.planning.memory import USABLE_SHARE, stage_bytes, tensor_bytes

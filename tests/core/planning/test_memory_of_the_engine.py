@@ -7,7 +7,7 @@ from torch.utils._pytree import tree_leaves
 
 from outlast_core.data.samples import Conversation
 from outlast_core.planning.devices import cpu_device, known_gpu
-from outlast_core.planning.memory import head_bytes, kept_bytes, shared_prompt_bytes
+from outlast_core.planning.token_memory import head_bytes, kept_bytes, shared_prompt_bytes
 from outlast_core.planning.workload import Workload
 from outlast_train.engine.packing import documents_of, pack
 from outlast_train.model.context import Context

@@ -6,7 +6,9 @@ from typing import NamedTuple
 from outlast_api.job import Recompute
 from outlast_core.planning.layout import Layout
 from outlast_core.planning.schedule import most_in_flight
-from outlast_core.planning.workload import Workload
+from outlast_core.planning.token_memory import head_bytes, head_tokens, shared_prompt_bytes
+from outlast_core.planning.token_memory import kept_bytes as kept_bytes
+from outlast_core.planning.workload import MICRO_BATCHES_FOR_A_STAGE, Workload
 
 # The rest is left for the allocator's fragmentation, and for the error of this model.
 USABLE_SHARE = 0.9
@@ -14,9 +16,6 @@ USABLE_SHARE = 0.9
 # CUDA's context, NCCL's buffers and the kernels' workspaces.
 _GPU_RUNTIME_BYTES = 2 * 2**30
 _CPU_RUNTIME_BYTES = 2**28
-_HEAD_CHUNK_TOKENS = 1024
-_HEAD_CHUNK_BYTES = 2**28
-_HEAD_GPU_FACTOR = 4
 
 
 class _Moment(NamedTuple):
@@ -31,11 +30,12 @@ class _Moment(NamedTuple):
 def memory_by_part(work: Workload, layout: Layout, stage: int) -> dict[str, int]:
     """What a worker of `stage` holds at its peak, in bytes. Empty parts are left out."""
     held = _held_parameters(work, layout, stage)
+    moments = (_fullest_moment(work, layout, stage, held, each) for each in _counts(work, layout))
     parts = {
         "weights": _weight_bytes(work, layout, stage, held),
         # Master weights and two moments.
         "optimizer": 12 * held / layout.dp,
-        **max(_moments(work, layout, stage, held), key=sum)._asdict(),
+        **max(moments, key=sum)._asdict(),
         # Two snapshots share the memory that a CPU trains in.
         "snapshots": 24 * held / layout.dp * work.device.is_cpu,
         "runtime": _CPU_RUNTIME_BYTES if work.device.is_cpu else _GPU_RUNTIME_BYTES,
@@ -82,80 +82,32 @@ def _share_tokens(work: Workload, layout: Layout) -> int:
     return samples * max(work.conversations, 1) * work.sequence_length
 
 
-def fullest_count(work: Workload, layout: Layout) -> int:
-    """How many micro-batches the replica that holds the most at once runs in a step."""
-    size, samples = layout.micro_batch_size, work.global_batch_size / layout.dp
+def fullest_count(work: Workload, layout: Layout, stage: int) -> int:
+    """The number of micro-batches in the step that fills `stage` most."""
+    held = _held_parameters(work, layout, stage)
+    return max(
+        _counts(work, layout),
+        key=lambda count: sum(_fullest_moment(work, layout, stage, held, count)),
+    )
+
+
+def _counts(work: Workload, layout: Layout) -> set[int]:
+    """How many micro-batches a replica may run in a step, as far as that changes its peak."""
+    pp, size, samples = layout.pp, layout.micro_batch_size, work.global_batch_size / layout.dp
     if not work.conversations:
-        fewest = math.ceil(samples) if layout.replicas_keep_step else math.floor(samples)
-        counts = math.ceil(math.ceil(samples) / size), math.ceil(fewest / size)
-    elif samples <= 1 or (layout.pp == 1 and _share_tokens(work, layout) <= work.room(size)):
-        return 1
-    else:
-        # A replica with short samples gets more of them, and each may have a row to itself.
-        most = math.ceil(samples) + 1
-        # Interleaved, a round is longest just before there are two.
-        counts = most, min(most, 2 * layout.pp - 1)
+        alike = layout.interleave == 1 or layout.replicas_keep_step or samples < 1
+        shares = math.ceil(samples), math.ceil(samples) if alike else math.floor(samples)
+        return {math.ceil(share / size) for share in shares}
+    room = work.room(size) // layout.tp * layout.tp
+    if samples <= 1 or (pp == 1 and _share_tokens(work, layout) <= room):
+        return {1}
+    # A replica with short samples gets more of them, and each may have a row to itself.
+    most = math.ceil(samples) + 1
     if layout.interleave == 1:
-        return counts[0]
-    return max(counts, key=lambda count: most_in_flight(layout, 0, count))
-
-
-def kept_bytes(work: Workload, tp: int, recompute: Recompute) -> float:
-    """What one layer keeps of one token for the backward pass, on one worker."""
-    model = work.model
-    width, queries = model.hidden_size, model.heads * model.head_size
-    keys_and_values = _keys_and_values(work)
-    if recompute == "full":
-        return work.value_bytes * width / tp
-    # Both norms' inputs, queries, attention's output, keys and values; gate and up.
-    values = (2 * width + 2 * queries + keys_and_values + 2 * model.ffn_size) / tp
-    if model.has_head_norms:
-        values += (queries + model.kv_heads * model.head_size) / tp
-    if recompute == "none":
-        # SwiGLU's output, and both norms' outputs, which TP gathers whole.
-        values += model.ffn_size / tp + 2 * width
-    if work.device.is_cpu and work.precision == "bf16":
-        # Attention may run in fp32 there, on copies.
-        values += 2 * (2 * queries + keys_and_values) / tp
-    if work.mask_between_documents and not work.has_flash_kernel:
-        # The documents' outputs are joined in a copy.
-        values += queries / tp
-    return work.value_bytes * values
-
-
-def shared_prompt_bytes(work: Workload, tp: int) -> float:
-    """What one layer keeps once more of a prompt's token, for the second reply of a pair."""
-    if work.has_flash_kernel:
-        return work.value_bytes * _keys_and_values(work) / tp
-    # The other kernels also take queries, and give outputs, as long as the keys.
-    values = 2 * work.model.heads * work.model.head_size + _keys_and_values(work)
-    return (4 if work.device.is_cpu else work.value_bytes) * values / tp
-
-
-def head_bytes(work: Workload, tp: int, tokens: int) -> float:
-    """The peak of the loss, if every token is a target."""
-    chunk, most = _head_tokens(work, tp)
-    vocabulary, chunk = work.model.vocab_size / tp, tokens / math.ceil(tokens / chunk)
-    total = chunk * vocabulary * (work.value_bytes + 4 * work.device.is_cpu)
-    if work.has_pairs:
-        # A pair's gradient is known only after both replies, so earlier chunks' logits are kept.
-        total += min(tokens - chunk, most // chunk * chunk) * vocabulary * work.value_bytes
-    if work.conversations:
-        # The targets' states are gathered in a copy, which has a gradient too.
-        total += 2 * tokens * work.model.hidden_size * work.value_bytes
-    return total
-
-
-def _head_tokens(work: Workload, tp: int) -> tuple[float, float]:
-    """The most in a chunk, and the most whose logits may be kept."""
-    factor = 1 if work.device.is_cpu else _HEAD_GPU_FACTOR
-    fitting = factor * _HEAD_CHUNK_BYTES * tp / (work.model.vocab_size * work.value_bytes)
-    return min(factor * _HEAD_CHUNK_TOKENS, fitting), fitting
-
-
-def _keys_and_values(work: Workload) -> int:
-    model = work.model
-    return 2 * model.head_size * (model.heads if work.repeats_keys_and_values else model.kv_heads)
+        return {most}
+    # Interleaved, rounds are longest just before there is one more of them.
+    rounds = max(min(MICRO_BATCHES_FOR_A_STAGE * (pp - 1), math.floor(samples)) // pp, 1)
+    return {min(most, (each + 1) * pp - 1) for each in (rounds, max(rounds, 2))}
 
 
 def _held_parameters(work: Workload, layout: Layout, stage: int) -> float:
@@ -184,10 +136,11 @@ def _weight_bytes(work: Workload, layout: Layout, stage: int, held: float) -> fl
     return size * (held - embedding) + 4 * embedding if layout.zero < 3 else 0
 
 
-def _moments(work: Workload, layout: Layout, stage: int, held: float) -> list[_Moment]:
+def _fullest_moment(work: Workload, layout: Layout, stage: int, held: float, count: int) -> _Moment:
+    """Of a step of `count` micro-batches."""
     model, tp, size, dp = work.model, layout.tp, work.value_bytes, layout.dp
     first, last = stage == 0, stage == layout.pp - 1
-    count, tokens = fullest_count(work, layout), micro_batch_tokens(work, layout)
+    tokens = micro_batch_tokens(work, layout)
     kept = _layer_bytes(work, layout, layout.recompute, tokens)
     full, late = _kept_in_flight(work, layout, stage, count, tokens, kept)
     # All of a layer's states, and the gradients of three in its FFN and of two gathered ones.
@@ -196,24 +149,25 @@ def _moments(work: Workload, layout: Layout, stage: int, held: float) -> list[_M
 
     # The fp32 gradient of a layer, and of the embedding or the head.
     layer, end = 4 * model.layer_parameters / tp, 4 * model.embedding_parameters / tp
-    # ZeRO-1 reduces in the last backward pass, which may be the only one.
-    sharded = dp > 1 and (layout.zero > 1 or count == 1)
-    gradients = 4 * held / dp if sharded else 4 * held
-    made = gradients * _share_of_gradients_made(layout, stage, count)
+    sharded = _is_always_sharded(layout, count)
+    made, gradients = _gradient_bytes(work, layout, stage, held, count)
+    if sharded:
+        made, gradients = made / dp, gradients / dp
     # Under ZeRO-3, the weights of the head stay through a pass, and a layer's come one ahead.
     gathered = size / 4 if layout.zero == 3 and dp > 1 else 0
     waiting = gathered * (last * end + 2 * layer) + last * end * (sharded or not made)
 
     if sharded:
-        ends = (first or last) * (end + max(end, layer)) + first * last * end
+        # The first layer's backward pass fetches the embedding's weights, which are fp32.
+        fetching = waiting + first * bool(gathered) * (end - gathered * layer) + layer * 5 / 4
+        # The embedding's gradient and the head's are reduced last, each from a copy.
+        ends = (first or last) * (end + max(end, layer)) + first * last * (1 + gathered) * end
         moments = [
-            # Amid a layer's backward pass and at its end, while the one before is reduced.
-            _Moment(made, full - kept + working, 0, waiting + layer * 5 / 4),
-            _Moment(made, full - kept, 0, waiting + 2 * layer),
-            # The embedding's gradient and the head's are reduced last, each from a copy.
-            _Moment(
-                gradients, late, 0, ends + first * (last * gathered * end + bool(gathered) * layer)
-            ),
+            # Amid a layer's backward pass, while the one before is reduced; and at its end.
+            _Moment(made, full - kept + working, 0, waiting + layer / 4 + max(layer - kept, 0)),
+            _Moment(made, full - kept, 0, waiting + (2 - gathered) * layer),
+            _Moment(gradients, late + working, 0, fetching),
+            _Moment(gradients, late, 0, ends + first * bool(gathered) * layer),
         ]
     else:
         moments = [
@@ -225,21 +179,39 @@ def _moments(work: Workload, layout: Layout, stage: int, held: float) -> list[_M
             _Moment(gradients, late, 0, first * end * (dp > 1)),
         ]
     if last:
-        chunk = _head_tokens(work, tp)[0]
+        chunk = head_tokens(work, tp)[0]
         # In several chunks, a linear loss takes the head's gradient in the forward pass.
         fresh = sharded or not made or (tokens > chunk and not work.has_pairs)
         # The head's input and its gradient, and a chunk of that in fp32.
         states = (2 * size * tokens + 4 * min(tokens, chunk)) * model.hidden_size
         logits = head_bytes(work, tp, tokens)
         moments.append(_Moment(made, full + states, logits, (fresh + gathered) * end))
-    return moments
+    return max(moments, key=sum)
 
 
-def _share_of_gradients_made(layout: Layout, stage: int, count: int) -> float:
-    """When the stage last holds the most activations. In a short step, that is early."""
+def _gradient_bytes(
+    work: Workload, layout: Layout, stage: int, held: float, count: int
+) -> tuple[float, float]:
+    """Those that exist while the activations are at their most, and once all chunks have run."""
     if layout.interleave == 1:
-        return count > layout.pp - stage
-    return 1 if count >= 2 * layout.pp else 1 / layout.interleave
+        return 4 * held * (count > layout.pp - stage), 4 * held
+    if count >= 2 * layout.pp:
+        return 4 * held, 4 * held
+    # In a single round, each chunk is done, and reduced, before the one before it begins.
+    model, sizes = work.model, layout.chunk_sizes(stage)
+    first = sizes[0] * model.layer_parameters + (stage == 0) * model.embedding_parameters
+    last = (
+        sizes[-1] * model.layer_parameters + (stage == layout.pp - 1) * model.embedding_parameters
+    )
+    reduced = (
+        0 if _is_always_sharded(layout, count) else (held - first / layout.tp) * (1 - 1 / layout.dp)
+    )
+    return 4 * last / layout.tp, 4 * (held - reduced)
+
+
+def _is_always_sharded(layout: Layout, count: int) -> bool:
+    """Of the gradients. ZeRO-1 reduces in the last backward pass, which may be the only one."""
+    return layout.dp > 1 and (layout.zero > 1 or count == 1)
 
 
 def _kept_in_flight(

@@ -78,7 +78,7 @@ def prepare_step(work: Workload, layout: Layout, device: torch.device) -> Callab
 
 def enough_micro_batches(work: Workload, layout: Layout, stage: int) -> int:
     """The stage must fill up with activations again once all its gradients exist."""
-    whole = fullest_count(work, layout)
+    whole = fullest_count(work, layout, stage)
     least = layout.pp - stage + 1 if layout.interleave == 1 else 2 * layout.pp
     most = most_in_flight(layout, stage, whole)
     alike = (each for each in range(least, whole) if most_in_flight(layout, stage, each) == most)
