@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from outlast_core.attempt import Attempt, InMemory
+from outlast_core.data.prepared import PreparedData
 from outlast_core.output.history import Segment
 from outlast_core.output.log import CheckpointId
 from outlast_core.output.writer import RunWriter
@@ -61,8 +62,9 @@ class AgentLinks:
             ranks = range(launch.manifest.layout.world_size)
             files = [piece_uri(servers[rank // self._workers], start, rank) for rank in ranks]
             snapshot = InMemory(manifest=launch.manifest, files=files, token=self._token)
+        no_shards = PreparedData(sequence_length=log.job.data.sequence_length)
         attempt = Attempt(
-            job=log.job,
+            job=log.job.model_copy(update={"data": no_shards}),
             output=log.output,
             layout=launch.layout,
             checkpoint=start.uri(log.output) if start and not snapshot else None,

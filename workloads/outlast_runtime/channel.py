@@ -18,7 +18,10 @@ class Channel:
         self._sender = asyncio.create_task(self._send_all())
 
     def send(self, message: Message) -> None:
-        self._outbox.put_nowait(encode(message))
+        self.send_encoded(encode(message))
+
+    def send_encoded(self, message: bytes) -> None:
+        self._outbox.put_nowait(message)
 
     def close(self) -> None:
         """Closes once what was sent before is out."""

@@ -57,6 +57,7 @@ class Start(Record):
     number: int
     task: Task
     attempt: Attempt
+    """The agent puts in the job's data, which may list megabytes of shards, from its `Welcome`."""
     first_rank: int
     start: CheckpointId | None
 

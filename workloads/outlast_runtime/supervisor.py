@@ -50,7 +50,7 @@ class Supervisor:
         self._progress = Progress()
         self._state: tuple[Phase, str, str] = ("Pending", "PreparingData", "")
         self._run: TrainingRun | None = None
-        self._welcome: messages.Welcome | None = None
+        self._welcome: bytes | None = None
         self._job: asyncio.Task[None] | None = None
         self._terminated = asyncio.Event()
 
@@ -84,7 +84,7 @@ class Supervisor:
     async def serve_agent(self, node: str, channel: Channel) -> None:
         assert self._welcome
         assert self._run
-        channel.send(self._welcome)
+        channel.send_encoded(self._welcome)
         await self._run.serve_agent(node, channel)
 
     def _current_state(self) -> tuple[Phase, str, str]:
@@ -173,7 +173,7 @@ class Supervisor:
             ray.stop()
 
     def _open_to_agents(self, spec: JobSpec, run_log: RunLog, ray_address: str) -> None:
-        self._welcome = messages.Welcome(
+        welcome = messages.Welcome(
             session=self._session,
             run=f"{run_log.output} {run_log.created_at} {spec.nodes.workers}",
             epoch=run_log.epoch,
@@ -183,6 +183,8 @@ class Supervisor:
             workers=spec.nodes.workers,
             use_gpu=spec.nodes.gpus_per_node > 0,
         )
+        # Once for all agents, since it lists every shard.
+        self._welcome = messages.encode(welcome)
 
 
 if __name__ == "__main__":
