@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -33,11 +34,32 @@ def planned(size, *options):
 
 
 def test_the_67b_is_planned_without_its_data():
-    plan = planned("67b")
+    plan = planned("67b", "--set", "spec.nodes.min=61")
     assert set(KEYS.split()) <= set(plan)
     assert (plan["parameters"], plan["steps"], plan["nodes"]) == (67_425_001_472, 105_964, 64)
     assert plan["dp"] * plan["tp"] * plan["pp"] == 512
-    assert planned("67b", "--gpu", "a100-40gb")["memoryGiB"] < 40 < plan["memoryGiB"] < 80
+    smaller = planned("67b", "--gpu", "a100-40gb", "--set", "spec.nodes.min=64")
+    assert smaller["memoryGiB"] < 40 < plan["memoryGiB"] < 80
+    assert sum(plan["memoryGiBByPart"].values()) == pytest.approx(plan["memoryGiB"], abs=0.05)
+    assert sum(plan["stepSecondsByPart"].values()) == pytest.approx(plan["stepSeconds"], rel=1e-3)
+    assert plan["days"] == pytest.approx(105_964 * plan["stepSeconds"] / 86_400, rel=1e-3)
+    assert plan["gpuHours"] == pytest.approx(plan["days"] * 24 * 512, rel=1e-3)
+    assert plan["checkpointBytes"] == pytest.approx(809e9, rel=1e-3)
+    assert plan["checkpointBytesPerSecond"] == pytest.approx(2.7e9, rel=1e-2)
+    assert [each["count"] for each in plan["byNodeCount"]] == [61, 62, 63, 64]
+    assert plan["byNodeCount"][-1]["stepSeconds"] == plan["stepSeconds"]
+    times = [each["stepSeconds"] for each in (plan, *plan["alternatives"])]
+    assert (len(times), sorted(times)) == (4, times)
+
+
+def test_the_text_has_reasons_a_warning_and_the_counts_on_which_nothing_fits():
+    container = "{name: outlast, resources: {limits: {memory: 100Gi}}}"
+    pods = f"spec.pods.worker.spec.containers=[{container}]"
+    text = outlast("plan", "7b", "--set", "spec.nodes.count=4", "--set", pods).stdout
+    assert "warning: spec.pods.worker gives only 100 GiB" in text
+    assert "GPU-hours" in text
+    assert len(re.findall(r"% more time: \w+", text)) == 3
+    assert re.search(r"nothing fits +1\n", text)
 
 
 def test_a_cpu_job_in_epochs_has_a_layout_but_no_steps():
@@ -74,7 +96,7 @@ def test_the_commands_load_nothing_heavy(command, expected):
         ("validate 7b --set spec.nodes.cuont=2", "spec.nodes.cuont: unknown field"),
         ("validate 7b --set spec.parallelism.tp=3", "spec.parallelism.tp: 3 does not divide"),
         ("validate absent", "cannot read the job file"),
-        ("plan 67b --set spec.nodes.count=1 --set spec.nodes.min=1", "would fit on 3 nodes"),
+        ("plan 67b --set spec.nodes.count=1 --set spec.nodes.min=1", "would fit on 2 nodes"),
         ("plan 7b --gpu v100", "expected one of a100-40gb"),
         ("plan tiny --gpu h200", "spec.nodes.gpusPerNode"),
     ],

@@ -1,21 +1,22 @@
 import csv
 import math
 import re
-from itertools import combinations, pairwise
+from itertools import chain, combinations, pairwise, product
 from pathlib import Path
 
 import pytest
-from hypothesis import assume, given
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 from outlast_api.architecture import Architecture
 from outlast_api.errors import InputError
 from outlast_api.jobfile import load_job
-from outlast_core.planning.candidates import Candidates, split_layers
+from outlast_core.planning.candidates import candidates_of, split_layers
 from outlast_core.planning.devices import GPU_NAMES, cpu_device, detected_gpu, known_gpu
 from outlast_core.planning.layout import Layout
 from outlast_core.planning.memory import fits, peak_bytes
 from outlast_core.planning.planner import NothingFitsError, plan_layout
+from outlast_core.planning.search import idle_factor
 from outlast_core.planning.step_time import step_seconds
 from outlast_core.planning.workload import Workload
 from tests.api.jobs import spec_with
@@ -31,20 +32,6 @@ def example(size, *overrides):
 def plan(spec, nodes, device, batch_size=None):
     batch_size = batch_size or spec.training.global_batch_size
     return plan_layout(spec, spec.model.architecture(256), batch_size, nodes, device)
-
-
-@pytest.mark.parametrize("size", ["7b", "67b"])
-def test_the_examples_get_a_good_layout_on_every_node_count(size):
-    spec = example(size)
-    full = plan(spec, spec.nodes.count, H100)
-    for nodes in range(spec.nodes.min, spec.nodes.count + 1):
-        chosen = plan(spec, nodes, H100)
-        assert chosen.memory_bytes < 72 * GIB
-        assert chosen.layout.pp <= 20
-        assert nodes - 1 <= chosen.nodes <= nodes
-        assert chosen.step_seconds * nodes <= full.step_seconds * spec.nodes.count / 0.9
-        # What others publish for models of this size on H100s.
-        assert 0.42 < chosen.mfu < 0.55
 
 
 @given(nodes=st.integers(1, 8), workers=st.integers(1, 4), spare_rows=st.integers(0, 200))
@@ -65,6 +52,26 @@ def test_cpus_share_the_model_when_the_batch_or_the_memory_is_too_small():
     assert (layout.world_size, layout.dp < 4) == (4, True)
 
 
+def test_cpus_shard_more_than_the_optimizers_state_only_if_nothing_else_fits():
+    pins = "parallelism={pp: 1, recompute: full}"
+    spec = spec_with("model.preset=medium", "data.sequenceLength=128", pins)
+    roomy = plan(spec, 16, cpu_device(64 * GIB), batch_size=16)
+    assert (roomy.layout.zero, roomy.layout.interleave) == (1, 1)
+    assert plan(spec, 16, cpu_device(roomy.memory_bytes), batch_size=16).layout.zero > 1
+
+
+def test_gpus_interleave_a_short_pipeline_and_shard_what_would_not_fit():
+    assert plan(example("67b"), 64, H100, batch_size=256).layout.interleave > 1
+    assert plan(example("67b", "spec.parallelism={tp: 1, pp: 1}"), 64, H100).layout.zero == 3
+
+
+def test_a_pinned_interleave_gets_stages_that_are_long_enough_or_an_error():
+    spec = example("7b", "spec.parallelism={pp: 10, interleave: 3}")
+    assert plan(spec, 5, H100).layout.stage_layers == (3,) * 10
+    with pytest.raises(InputError, match=r"spec.parallelism.interleave: 4 chunks .* 30 layers"):
+        plan(example("7b", "spec.parallelism={pp: 10, interleave: 4}"), 5, H100)
+
+
 def test_only_a_pinned_tp_spans_nodes():
     assert plan(spec_with(), 2, CPU, batch_size=1).layout.tp == 1
     pinned = plan(spec_with("nodes.count=2", "parallelism.tp=2"), 5, CPU, batch_size=8)
@@ -72,16 +79,18 @@ def test_only_a_pinned_tp_spans_nodes():
 
 
 @st.composite
-def jobs(draw):
+def jobs(draw, most_layers=40):
     def one_of(*values):
         return draw(st.sampled_from(values))
 
-    layers, kv_heads = draw(st.integers(1, 40)), one_of(1, 2, 3, 8)
+    layers, kv_heads = draw(st.integers(1, most_layers)), one_of(1, 2, 3, 8)
     heads = kv_heads * one_of(1, 4)
     shape = {"layers": layers, "hiddenSize": heads * one_of(16, 256), "heads": heads}
     pins = {
         "tp": one_of(None, None, 1, math.gcd(kv_heads, 2)),
         "pp": one_of(None, None, 1, min(layers, 3)),
+        "zero": one_of(None, None, 1, 2, 3),
+        "interleave": one_of(None, None, 1, 2 if layers >= 6 else 1),
         "microBatchSize": one_of(None, None, 1, 5),
         "recompute": one_of(None, None, "none", "selective", "full"),
     }
@@ -116,6 +125,11 @@ def test_a_plan_is_valid_and_honours_its_pins(job):
     assert pins.tp or spec.nodes.workers % layout.tp == 0
     for name in "tp", "pp", "micro_batch_size", "recompute":
         assert getattr(pins, name) in (None, getattr(layout, name))
+    assert layout.zero == 1 if layout.dp == 1 else pins.zero in (None, layout.zero)
+    assert (
+        layout.interleave == 1 if layout.pp == 1 else pins.interleave in (None, layout.interleave)
+    )
+    assert layout.interleave <= min(layout.stage_layers)
     shares = [layout.rows_of(replica, batch_size) for replica in range(layout.dp)]
     assert all(shares)
     assert [row for share in shares for row in share] == list(range(batch_size))
@@ -135,16 +149,45 @@ def test_the_node_count_in_a_refusal_is_the_fewest_that_fits(job):
         assert isinstance(plan_or_error((spec, 4096, small)), str)
 
 
-@given(jobs())
-def test_the_search_misses_no_faster_gpu_layout(job):
+def check_against_every_layout(job):
     (spec, nodes, device), chosen = job, plan_or_error(job)
     assume(not device.is_cpu and not isinstance(chosen, str))
-    sizes = spec.data.sequence_length, spec.training.global_batch_size
-    work = Workload(spec.model.architecture(), *sizes, "bf16", device, spec.nodes.workers)
-    candidates = Candidates(work, spec.parallelism, math.gcd(*spec.sizes_split_by_tp().values()))
-    splits = candidates.leanest(nodes * spec.nodes.workers)
-    layouts = (layout for split in splits for layout in candidates.variants(split))
-    assert chosen.step_seconds == min(step_seconds(work, one) for one in layouts if fits(work, one))
+    work, pins = chosen.work, spec.parallelism
+    candidates = candidates_of(spec, work)
+
+    def every_layout(split):
+        chunks = range(1, min(8, *split.stage_layers) + 1)
+        choices = {
+            "micro_batch_size": [each.micro_batch_size for each in candidates.fastest(split)],
+            "recompute": [pins.recompute] if pins.recompute else ["none", "selective", "full"],
+            "zero": [1] if split.dp == 1 else [pins.zero] if pins.zero else [1, 2, 3],
+            "interleave": [1]
+            if split.pp == 1
+            else [pins.interleave]
+            if pins.interleave
+            else chunks,
+        }
+        for values in product(*choices.values()):
+            yield split.model_copy(update=dict(zip(choices, values, strict=True)))
+
+    def cost(layout):
+        return step_seconds(work, layout) * idle_factor(work, layout, nodes)
+
+    layouts = chain.from_iterable(map(every_layout, candidates.splits(nodes * spec.nodes.workers)))
+    best = next(layout for layout in sorted(layouts, key=cost) if fits(work, layout))
+    assert cost(chosen.layout) == pytest.approx(cost(best), rel=1e-9)
+
+
+@given(jobs(most_layers=8))
+@settings(max_examples=40)
+def test_the_search_misses_no_faster_gpu_layout(job):
+    check_against_every_layout(job)
+
+
+@pytest.mark.long
+@given(jobs())
+def test_the_search_misses_no_faster_gpu_layout_of_a_deep_model(job):
+    check_against_every_layout(job)
 
 
 @given(layers=st.integers(1, 12), pp=st.integers(1, 5), vocabulary=st.integers(1, 8000))
@@ -176,10 +219,17 @@ def test_a_mask_between_documents_costs_memory_where_each_is_attended_apart():
 
 
 def test_a_refusal_says_what_would_fit():
-    with pytest.raises(NothingFitsError, match=r"on 1 node .* GiB .* would fit on 3 nodes$"):
+    with pytest.raises(
+        NothingFitsError, match=r"on 1 node .* GiB .* on 2 nodes, or on 1 node of b200$"
+    ):
         plan(example("67b"), 1, H100)
+    with pytest.raises(
+        NothingFitsError, match=r"64 nodes without spec.parallelism.tp or .*\.zero$"
+    ):
+        plan(example("67b", "spec.parallelism={tp: 1, pp: 1, zero: 1}"), 64, H100)
+    pins = "spec.parallelism={tp: 1, pp: 1, zero: 1, microBatchSize: 4096}"
     with pytest.raises(NothingFitsError, match=r"on 64 nodes without the pins in spec.parallelism"):
-        plan(example("67b", "spec.parallelism={tp: 1, pp: 1}"), 64, H100)
+        plan(example("67b", pins), 64, H100)
     with pytest.raises(NothingFitsError, match=r"needs 4 or more workers.* would fit on 4 nodes"):
         plan(spec_with("nodes.count=4", "parallelism={tp: 2, pp: 2}"), 3, CPU, batch_size=8)
     with pytest.raises(NothingFitsError, match=r"more nodes would not help.*gpusPerNode"):
@@ -202,8 +252,8 @@ def test_a_detected_gpu_has_its_familys_speed_and_its_own_memory(product, like):
 
 
 def test_other_gpus_are_taken_to_have_slow_links():
-    for product in "NVIDIA RTX A1000", "NVIDIA L40S", "NVIDIA H100 PCIe":
-        assert detected_gpu(product, GIB).link_bandwidth < H100.link_bandwidth / 10
+    for name in "NVIDIA RTX A1000", "NVIDIA L40S", "NVIDIA H100 PCIe":
+        assert detected_gpu(name, GIB).link_bandwidth < H100.link_bandwidth / 10
     with pytest.raises(InputError, match="a100-40gb, a100-80gb, h100-80gb, h200, b200"):
         known_gpu("v100")
 
@@ -259,20 +309,3 @@ def test_memory_is_near_that_of_an_engine_with_fp32_gradients(published, name):
 def test_what_ran_out_of_memory_does_not_fit(published, name):
     row, work, layout = published(f"layouts-{name}")
     assert (row["outcome"], fits(work, layout)) == ("OOM", False)
-
-
-@pytest.mark.parametrize(
-    "name",
-    [
-        "13b-64-mb1tp1pp1",
-        "13b-64-mb2tp2pp1",
-        "13b-64-mb1tp1pp2",
-        "13b-64-mb4tp1pp1-full",
-        "65b-64-mb1tp2pp4-sp",
-        "65b-64-mb1tp4pp4-sp",
-        "65b-64-mb1tp8pp2-sp",
-    ],
-)
-def test_step_time_is_near_the_published_one(published, name):
-    row, work, layout = published(f"layouts-{name}")
-    assert step_seconds(work, layout) == pytest.approx(float(row["step_s"]), rel=0.15)

@@ -64,10 +64,11 @@ class Layouts:
         found = correction_from(plan.work, plan.layout, step, forward, self._correction)
         self._correction, self._timed = found, plan
         self._known.clear()
+        gpus, links, network = (f"{100 * share:.3g}%" for share in found)
         return (
             f"a step takes {step:.3g} s, for {plan.step_seconds:.3g} s planned; later layouts are "
-            f"planned with GPUs at {found.compute:.0%}, links in a node at {found.node_links:.0%} "
-            f"and the network at {found.network:.0%} of their assumed speed"
+            f"planned with GPUs at {gpus}, links in a node at {links} and the network at {network} "
+            "of their assumed speed"
         )
 
     def _corrected(self, nodes: int, device: Device) -> Plan:
