@@ -27,6 +27,7 @@ class AgentLinks:
     def __init__(self, writer: RunWriter, workers: int, token: str) -> None:
         self.links: dict[str, Link] = {}
         self._writer, self._workers, self._token = writer, workers, token
+        self._seals: dict[CheckpointId, str] = {}
 
     def send(self, nodes: tuple[str, ...], message: messages.Message) -> None:
         for name in nodes:
@@ -74,27 +75,34 @@ class AgentLinks:
         order = partial(
             messages.Start, number=launch.attempt, task=launch.task, attempt=attempt, start=start
         )
+        shared = attempt.model_dump_json()
         for place, name in enumerate(launch.nodes):
-            self.send((name,), order(first_rank=place * self._workers))
+            if link := self.links.get(name):
+                own = order(first_rank=place * self._workers)
+                link.channel.send_encoded(messages.encode_around(own, "attempt", shared))
 
     def _keep(self, link: Link, keep: act.Keep) -> None:
         snapshots, backlog = (
             {share.snapshot for share in keep.shares},
             self._writer.history.backlog(),
         )
-        seals = [
-            messages.Seal(snapshot=snapshot, manifest=keep.manifests[snapshot])
-            for snapshot in snapshots - link.seals_sent
-        ]
+        seals = ",".join(self._seal(snapshot, keep) for snapshot in snapshots - link.seals_sent)
         history = []
         for segment, lines in backlog.items():
             sent = link.rows_sent.get(segment, 0)
             history.append(messages.Rows(segment=segment, start=sent, lines=lines[sent:]))
         link.seals_sent = snapshots
         link.rows_sent = {segment: len(lines) for segment, lines in backlog.items()}
-        link.channel.send(
-            messages.Keep(shares=keep.shares, before=keep.before, seals=seals, history=history)
-        )
+        order = messages.Keep(shares=keep.shares, before=keep.before, seals=[], history=history)
+        link.channel.send_encoded(messages.encode_around(order, "seals", f"[{seals}]"))
+
+    def _seal(self, snapshot: CheckpointId, keep: act.Keep) -> str:
+        """As JSON. A manifest grows with the job, and goes to every node."""
+        if snapshot not in self._seals:
+            self._seals = {id: seal for id, seal in self._seals.items() if id in keep.manifests}
+            seal = messages.Seal(snapshot=snapshot, manifest=keep.manifests[snapshot])
+            self._seals[snapshot] = seal.model_dump_json()
+        return self._seals[snapshot]
 
     def _upload(self, upload: act.Upload) -> None:
         checkpoint = upload.checkpoint

@@ -305,6 +305,12 @@ def encode(message: Message) -> bytes:
     return message.model_dump_json().encode()
 
 
+def encode_around(message: Message, field: str, value: str) -> bytes:
+    """`value` is the JSON of a field that is long, and the same in the messages to many nodes."""
+    rest = message.model_dump_json(exclude={field})
+    return f'{rest.removesuffix("}")},"{field}":{value}}}'.encode()
+
+
 def decode(data: bytes) -> Message:
     return _MESSAGE.validate_json(data)
 

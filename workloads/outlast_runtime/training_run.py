@@ -172,7 +172,7 @@ class TrainingRun:
                 self._receive_from_rank(name, running, message)
         if coordinator.ended:
             self._act()
-        elif not isinstance(message, messages.Heartbeat | messages.Pulsed):
+        elif not isinstance(message, messages.Heartbeat | messages.Pulsed | messages.Reached):
             self._news.set()
 
     def _receive_from_rank(self, name: str, running: Running, message: messages.FromRank) -> None:
