@@ -77,8 +77,8 @@ class _Column:
         while first + len(values) < self.count and (not len(values) or values[-1] < high):
             have = first + len(values)
             values = np.append(values, self.slice(have, have + max(len(values), _SEARCH_BLOCK)))
-        start, stop = np.searchsorted(values, [low, high])
-        return first + int(start), values[start:stop]
+        start, stop = values.searchsorted((low, high)).tolist()
+        return first + start, values[start:stop]
 
     def _block_at(self, value: int, top: int) -> tuple[int, NDArray[np.int64]]:
         """A block that holds or borders on the first entry of at least `value`."""

@@ -2,8 +2,10 @@
 
 import heapq
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from fractions import Fraction
+from functools import cached_property
+from itertools import islice
 from typing import Protocol
 
 MAX_CYCLE = 100_000
@@ -33,8 +35,14 @@ class _Cycle:
 
     def __init__(self, shares: list[int]) -> None:
         self._shares = shares
-        self._draws: list[tuple[int, int]] = []
-        period = sum(shares)
+        self._period = sum(shares)
+
+    @cached_property
+    def _draws(self) -> list[tuple[int, int]]:
+        return list(self._each_draw())
+
+    def _each_draw(self) -> Iterator[tuple[int, int]]:
+        shares, period = self._shares, self._period
         # A source's next sample has a window of slots. Of those open, the first to close goes.
         waiting = [(0, source, 0) for source in range(len(shares))]
         ready: list[tuple[int, int, int]] = []
@@ -44,19 +52,19 @@ class _Cycle:
                 closes = -(-(taken + 1) * period // shares[source])
                 heapq.heappush(ready, (closes, source, taken))
             _, source, taken = heapq.heappop(ready)
-            self._draws.append((source, taken))
+            yield source, taken
             opens = (taken + 1) * period // shares[source]
             heapq.heappush(waiting, (opens, source, taken + 1))
 
     def draw(self, slot: int) -> tuple[int, int]:
-        periods, offset = divmod(slot, len(self._draws))
+        periods, offset = divmod(slot, self._period)
         source, taken = self._draws[offset]
         return source, periods * self._shares[source] + taken
 
     def counts(self, slots: int) -> list[int]:
-        periods, offset = divmod(slots, len(self._draws))
+        periods, offset = divmod(slots, self._period)
         counts = [periods * share for share in self._shares]
-        for source, _ in self._draws[:offset]:
+        for source, _ in islice(self._each_draw(), offset):
             counts[source] += 1
         return counts
 

@@ -23,13 +23,28 @@ _LONGEST_PAUSE_SECONDS = 15.0
 RECHECK_SECONDS = 60.0
 
 
+def _local_path(uri: str) -> str | None:
+    # In a large corpus nearly every row opens a shard, and fsspec is slow to ask.
+    if "://" not in uri:
+        return uri
+    return storage.locate(uri)[1] if storage.is_local(uri) else None
+
+
+def _read_local(path: str, start: int, end: int) -> tuple[bytes, os.stat_result]:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        return os.pread(descriptor, end - start, start), os.fstat(descriptor)
+    finally:
+        os.close(descriptor)
+
+
 class _WatchedFile:
     """Reads ranges of a file, holds nothing open, and notices when the file changes."""
 
     def __init__(self, uri: str, recorded: Version, is_own: bool) -> None:
         self.uri = uri
         self._recorded = recorded
-        self._path = storage.locate(uri)[1] if storage.is_local(uri) else None
+        self._path = _local_path(uri)
         # In an output that was copied, every stamp is new. The supervisor has compared the
         # content, so each worker need not.
         self._stamp = None if is_own else recorded.stamp
@@ -50,9 +65,12 @@ class _WatchedFile:
 
     def _read_once(self, start: int, end: int) -> bytes:
         if self._path:
-            with storage.reaching(self.uri), open(self._path, "rb", buffering=0) as file:
-                content = os.pread(file.fileno(), end - start, start)
-                stat = os.fstat(file.fileno())
+            try:
+                content, stat = _read_local(self._path, start, end)
+            except OSError:
+                # Only here, since entering it costs as much as a read from the page cache.
+                with storage.reaching(self.uri):
+                    raise
             if (stat.st_size, str(stat.st_mtime_ns)) != (self._recorded.size, self._stamp):
                 self._check()
         else:
