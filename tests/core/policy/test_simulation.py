@@ -73,7 +73,7 @@ def test_a_node_that_the_planner_cannot_use_is_no_waste():
 
 def test_the_baseline_loses_work_to_a_failure_but_not_to_a_notice():
     scenario = four_nodes((1000, "down", "a"))
-    stored_at = 120 + 2 * 12 * scenario.job.plan(4).step_seconds
+    stored_at = 120 + 2 * 13 * scenario.job.plan(4).step_seconds
     assert replay_baseline(scenario).wasted == pytest.approx(4 * (120 + 1000 - stored_at) + 3 * 120)
     warned = replace(scenario, trace=scenario.trace.with_notice(120))
     assert replay_baseline(warned).wasted == pytest.approx(4 * 120 + 4 * 120)
