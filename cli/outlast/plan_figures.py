@@ -80,7 +80,7 @@ def _node_counts(spec: JobSpec) -> list[int]:
 
 def _on_nodes(candidates: Candidates, nodes: int) -> tuple[int, Plan | None]:
     layout = next(ranked(candidates, nodes), None)
-    return nodes, layout and plan_of(candidates.work, layout)
+    return nodes, plan_of(candidates.work, layout) if layout else None
 
 
 def _host_memory(
