@@ -7,6 +7,7 @@ from typing import Annotated
 
 import typer
 
+from outlast.dry_run import dry_run_figures, dry_run_table
 from outlast.extras import require_train_extra
 from outlast.options import JobFile, OnlyJob, Overrides
 from outlast_api.architecture import Architecture
@@ -24,6 +25,10 @@ Gpu = Annotated[
     typer.Option(help=f"One of {', '.join(GPU_NAMES)}. Default: {DEFAULT_GPU}.", metavar="NAME"),
 ]
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object for each job.")]
+DryRun = Annotated[
+    bool,
+    typer.Option("--dry-run", help="Also run a step on fake tensors, for each stage's memory."),
+]
 
 _LAYOUTS_SHOWN = 4
 
@@ -34,6 +39,7 @@ def plan(
     only: OnlyJob = None,
     gpu: Gpu = None,
     as_json: AsJson = False,
+    dry_run: DryRun = False,
 ) -> None:
     """Show the layout that each job would train in, with its memory and speed. Reads no data."""
     # Here, so that the other commands start without fsspec.
@@ -51,12 +57,16 @@ def plan(
         candidates = candidates_of(spec, work)
         plans = best_plans(candidates, spec.nodes.count, _LAYOUTS_SHOWN)
         figures = figures_of(spec, candidates, plans)
+        text = text_of(spec, figures)
+        if dry_run:
+            figures["dryRun"] = dry_run_figures(plans[0])
+            text += f"\n\n{dry_run_table(figures['dryRun'])}"
         if as_json:
             print(json.dumps(figures | {"kind": link.job.kind, "name": link.job.metadata.name}))
         elif len(links) > 1:
-            print(f"{link.job.reference}\n{textwrap.indent(text_of(spec, figures), '  ')}")
+            print(f"{link.job.reference}\n{textwrap.indent(text, '  ')}")
         else:
-            print(text_of(spec, figures))
+            print(text)
 
 
 def _model(link: Link) -> Architecture:
