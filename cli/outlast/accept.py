@@ -8,7 +8,7 @@ import secrets
 import signal
 import textwrap
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -106,13 +106,19 @@ def accept(
         evidence = trial.run()
         verdicts = judge(evidence, least)
         typer.echo((_json if as_json else _text)(verdicts, evidence.trouble))
-    raise typer.Exit(0 if _passed(verdicts, evidence.trouble) else 1)
+        trial.keeps_records = not _passed(verdicts, evidence.trouble)
+    raise typer.Exit(1 if trial.keeps_records else 0)
 
 
 @contextmanager
 def _cleaning_up(trial: Trial) -> Iterator[None]:
     """Only a second Ctrl-C leaves anything behind."""
-    before = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    # Under nohup a hang-up is ignored, and stays so.
+    before = {
+        number: signal.signal(number, signal.default_int_handler)
+        for number in (signal.SIGTERM, signal.SIGHUP)
+        if signal.getsignal(number) != signal.SIG_IGN
+    }
     try:
         yield
         # Also here, so that a first Ctrl-C during it does not end it.
@@ -121,13 +127,16 @@ def _cleaning_up(trial: Trial) -> Iterator[None]:
         try:
             trial.clean_up()
         finally:
-            signal.signal(signal.SIGTERM, before)
+            for number, handler in before.items():
+                signal.signal(number, handler)
             if left := trial.leftovers():
                 _say(f"left for you to delete: {', '.join(left)}")
 
 
 def _say(line: str) -> None:
-    typer.echo(redact(line), err=True)
+    # A terminal or a pipe that has gone must not keep the jobs from being deleted.
+    with suppress(OSError):
+        typer.echo(redact(line), err=True)
 
 
 def _passed(verdicts: list[Verdict], trouble: str | None) -> bool:

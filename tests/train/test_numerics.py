@@ -9,9 +9,11 @@ import torch.distributed as dist
 
 from outlast_core.attempt import Attempt, CorruptionError
 from outlast_train.engine import loop, self_test
+from outlast_train.model.decoder import Layer
 from outlast_train.parallel import collectives, pipeline
 from outlast_train.parallel.audit import Audit
 from tests.train.jobs import (
+    MODEL,
     ONE_PROCESS,
     Counting,
     StoringHost,
@@ -64,6 +66,14 @@ class Fault:
 
             return lambda: after(loop, "pretrain_loss", hook)
 
+        def in_last_own_layer():
+            def hook(output, layer, *_):
+                if layer is host.stage.decoder.each_layer()[-1] and output.requires_grad:
+                    output.register_hook(lambda gradient: spoil(gradient, lambda g: g.mul_(1e4)))
+
+            after(loop, "build_stage", lambda stage, *_: setattr(host, "stage", stage))
+            after(Layer, "forward", hook)
+
         def in_collective(owner, name):
             return lambda: after(owner, name, lambda _, tensor, *rest: spoil(tensor))
 
@@ -81,6 +91,7 @@ class Fault:
             "reduce-scatter": in_collective(collectives, "reduce_scatter"),
             "all-reduce": in_collective(dist, "all_reduce"),
             "pipeline": in_transfer,
+            "layer": in_last_own_layer,
             "huge": in_backward(1e4),
             "nan": in_backward(torch.nan),
         }[self.place]()
@@ -106,7 +117,8 @@ def train_with(fault, attempt, host):
 
 
 def outcomes_of(fault, layout, folder):
-    attempt = Attempt(job=make_job(steps=3), output="", layout=layout)
+    model = MODEL.model_copy(update={"layers": sum(layout.stage_layers)})
+    attempt = Attempt(job=make_job(model, steps=3), output="", layout=layout)
     host = StoringHost(folder, save_at=(1, 2))
     return on_ranks(layout.world_size, train_with, fault, attempt, host)
 
@@ -122,6 +134,7 @@ def outcomes_of(fault, layout, folder):
         (Fault("huge"), make_layout(dp=3), "step 2 had the loss", {(1,)}),
         (Fault("huge"), make_layout(dp=2, tp=2), "step 2 had the loss", {(0, 1)}),
         (Fault("huge"), make_layout(stages=(2, 1)), "step 2 had the loss", {(1,)}),
+        (Fault("layer"), make_layout(stages=(2, 2, 2), interleave=2), "had the loss", {(1,)}),
         (Fault("nan"), make_layout(dp=2), "gradient norm nan, and then", {(1,)}),
     ],
     ids=lambda value: "-".join(map(str, vars(value).values())) if type(value) is Fault else "",

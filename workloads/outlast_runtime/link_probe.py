@@ -3,6 +3,7 @@
 import os
 import time
 from statistics import median
+from typing import cast
 
 import torch
 import torch.distributed as dist
@@ -12,7 +13,7 @@ from outlast_core.attempt import Attempt, Vitals
 from outlast_core.output.link import MEASURE_LINK, LinkSpeed, write_link_speed
 from outlast_core.planning.devices import Device
 from outlast_train.engine.vitals import excused
-from outlast_train.parallel.waiting import waiting
+from outlast_train.parallel.collectives import all_gather
 
 # Large enough that latency does not count.
 _BYTES = {"cuda": 2**30, "cpu": 2**24}
@@ -34,16 +35,16 @@ def measure_link_if_asked(attempt: Attempt, vitals: Vitals, at: torch.device, ki
 
 
 def _bus_bandwidth(device: torch.device, vitals: Vitals) -> float:
-    """As nccl-tests counts it, so that it compares with a vendor's figures."""
-    values = torch.zeros(_BYTES[device.type] // 4, dtype=torch.float32, device=device)
+    """As nccl-tests counts it. An all-reduce's would overstate the network's on a few nodes."""
+    ranks = dist.get_world_size()
+    own = torch.zeros(_BYTES[device.type] // ranks // 16 * 16, dtype=torch.uint8, device=device)
+    gathered = own.new_empty(ranks * len(own))
     seconds = []
     for _ in range(_WARM_UPS + _ROUNDS):
         began = time.perf_counter()
-        with waiting():
-            dist.all_reduce(values)
+        all_gather(gathered, own, cast(dist.ProcessGroup, dist.group.WORLD))
         if device.type == "cuda":
             torch.cuda.synchronize(device)
         seconds.append(time.perf_counter() - began)
         vitals.ticks += 1
-    ranks = dist.get_world_size()
-    return 2 * (ranks - 1) / ranks * values.nbytes / median(seconds[_WARM_UPS:])
+    return (ranks - 1) * own.nbytes / median(seconds[_WARM_UPS:])

@@ -66,6 +66,11 @@ class TrialJobs:
     def output(self, role: str) -> str:
         return storage.join(self.folder, role)
 
+    def bulk(self, *roles: str) -> list[str]:
+        """The folders of the data and the checkpoints."""
+        checkpoints = (storage.join(self.output(role), "checkpoints") for role in roles)
+        return [storage.join(self.folder, "data"), *checkpoints]
+
     def job(self, role: str, measures_link: bool = False) -> Job:
         env = [{"name": MEASURE_LINK, "value": "1"}]
         asking = {"pods": {"worker": {"spec": {"containers": [{"name": CONTAINER, "env": env}]}}}}

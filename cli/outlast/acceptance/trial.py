@@ -51,12 +51,15 @@ class Trial:
         self._pods = f"/api/v1/namespaces/{client.namespace}/pods"
         self._live: dict[str, JobInfo | None] = {}
         """Jobs that may exist or have pods. None until the cluster has answered."""
+        self._deadlines: dict[str, float] = {}
         self._has_files = False
+        self.keeps_records = False
+        """Whether the jobs' logs and history are to stay, to show why a check failed."""
         self._broken_attempt: int | None = None
         self._transport: str | None = None
 
     def run(self) -> Evidence:
-        """Raises only if the first job cannot be submitted, or a job cannot be stopped."""
+        """Raises only if the first job cannot be submitted."""
         # Without this right it could not tell when its jobs are gone.
         self._kube.get(self._pods, limit=1)
         self._write_data()
@@ -69,16 +72,22 @@ class Trial:
         except OutlastError as error:
             trouble = str(error)
             self._say(trouble)
-        self._stop_jobs()
+        # `clean_up` meets the same hindrance, once what was measured has been shown.
+        with contextlib.suppress(WaitTimeoutError):
+            self._stop_jobs()
         return self._evidence(trouble)
 
     def clean_up(self) -> None:
         """May be called again. The files go last, since pods save as they stop."""
         self._stop_jobs()
-        if self._has_files:
+        if self._has_files and self.keeps_records:
+            for folder in self._jobs.bulk("broken", "unbroken"):
+                storage.remove(folder)
+            self._say(f"the jobs' logs and history stay in {self._jobs.folder}")
+        elif self._has_files:
             self._say(f"removing {self._jobs.folder}")
             storage.remove(self._jobs.folder)
-            self._has_files = False
+        self._has_files = False
 
     def leftovers(self) -> list[str]:
         jobs = [f"{KIND}/{name} in {self._client.namespace}" for name in self._live]
@@ -136,7 +145,7 @@ class Trial:
     def _stop_jobs(self) -> None:
         for name in list(self._live):
             self._say(f"deleting {KIND}/{name}, and waiting for its pods to go")
-            deadline = time.monotonic() + _STOP_SECONDS
+            deadline = self._deadlines.setdefault(name, time.monotonic() + _STOP_SECONDS)
             while hindrance := self._try_to_stop(name):
                 if time.monotonic() > deadline:
                     raise WaitTimeoutError(f"cannot stop {KIND}/{name}: {hindrance}")

@@ -1,9 +1,11 @@
 """`outlast accept` against a stand-in for the cluster."""
 
 import json
+import shutil
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import s3fs
@@ -30,7 +32,7 @@ def cluster(tmp_path, monkeypatch):
 
 @pytest.fixture
 def prefix(tmp_path):
-    """Must end as it began."""
+    """Must end as it began, once `failed` has removed a run's records."""
     other = tmp_path / "runs" / "accept-other"
     other.mkdir(parents=True)
     yield other.parent
@@ -50,6 +52,11 @@ def failed(done):
     assert done.exit_code == 1
     answer = json.loads(done.stdout)
     assert not answer["passed"]
+    kept = Path(done.stderr.rpartition("logs and history stay in ")[2].strip())
+    assert kept.name.startswith("accept-")
+    assert not [*kept.glob("data"), *kept.glob("*/checkpoints")]
+    assert "Failed" in (answer["trouble"] or "") or list(kept.glob("broken/history/*"))
+    shutil.rmtree(kept)
     return [check["check"] for check in answer["checks"] if not check["passed"]], answer["trouble"]
 
 
@@ -128,19 +135,29 @@ def test_wrong_input_is_named(accept, cluster, argument, field):
 
 
 @pytest.mark.parametrize(
-    "number", [signal.SIGINT, pytest.param(signal.SIGTERM, marks=pytest.mark.long)]
+    "number",
+    [
+        signal.SIGHUP,
+        *(pytest.param(each, marks=pytest.mark.long) for each in (signal.SIGINT, signal.SIGTERM)),
+    ],
 )
 def test_an_interruption_removes_the_job_and_the_files(cluster, prefix, number):
     cluster.status = {"phase": "Pending", "reason": "Unschedulable"}
     options = *ON_CPUS, f"--output={prefix}", f"--kubeconfig={cluster.kubeconfig}"
-    # A test that runs in the background starts with SIGINT ignored.
+    # A test that runs in the background may start with these ignored.
     program = (
-        "import signal as s; s.signal(s.SIGINT, s.default_int_handler); import outlast.__main__"
+        "import signal as s; s.signal(s.SIGINT, s.default_int_handler); "
+        "s.signal(s.SIGHUP, s.SIG_DFL); import outlast.__main__"
     )
-    with subprocess.Popen([sys.executable, "-c", program, "accept", *options]) as command:
+    arguments = [sys.executable, "-c", program, "accept", *options]
+    with subprocess.Popen(arguments, stderr=subprocess.PIPE) as command:
         assert cluster.watched.wait(240)
+        if number == signal.SIGHUP:
+            command.stderr.close()
         command.send_signal(number)
-    assert command.returncode == 130
+        command.wait()
+    # Python exits with 120 if it cannot flush its output.
+    assert command.returncode == 130 or (number, command.returncode) == (signal.SIGHUP, 120)
     assert cluster.deletions == list(cluster.jobs) != []
 
 

@@ -25,9 +25,14 @@ STOP = 8
 
 
 def probe(output, checkpoint=None):
-    """With a clock that each all-reduce moves by a second."""
-    sizes, all_reduce = [], dist.all_reduce
-    dist.all_reduce = lambda values: sizes.append(values.nbytes) or all_reduce(values)
+    """With a clock that each all-gather moves by a second."""
+    sizes, gather = [], dist.all_gather_single
+
+    def counted(whole, own, group):
+        sizes.append(whole.nbytes)
+        gather(whole, own, group)
+
+    dist.all_gather_single = counted
     time.perf_counter = lambda: len(sizes)
     attempt = Attempt(job=make_job(), output=output, layout=make_layout(3), checkpoint=checkpoint)
     measure_link_if_asked(attempt, Vitals(), CPU, cpu_device(1))
@@ -44,7 +49,7 @@ def test_the_link_is_timed_only_if_asked_and_never_in_a_recovery(tmp_path, monke
 
     size = on_ranks(3, probe, output)[0][0]
     speed = read_link_speed(output)
-    assert (speed.bytes_per_second, speed.first_node) == (pytest.approx(size * 4 / 3), "worker-1")
+    assert (speed.bytes_per_second, speed.first_node) == (pytest.approx(size * 2 / 3), "worker-1")
 
 
 def on_its_own_data(attempt, host, *_):

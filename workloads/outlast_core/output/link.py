@@ -12,7 +12,7 @@ _FILE = "link.json"
 
 class LinkSpeed(Record):
     bytes_per_second: float
-    """An all-reduce's bus bandwidth: what a ring sends into and out of each node."""
+    """An all-gather's bus bandwidth: what a ring sends into and out of each node."""
     device: Device
     first_node: str
     """The one that has rank 0."""

@@ -3,12 +3,14 @@
 import math
 from collections import deque
 from collections.abc import Callable
+from itertools import chain
 from statistics import median
 
 import torch.distributed as dist
 from torch import Tensor
 
 from outlast_core.attempt import CorruptionError, NumericsError
+from outlast_core.planning.layout import Layout
 from outlast_train.engine.totals import Totals
 from outlast_train.parallel.audit import Books
 from outlast_train.parallel.pieces import Place
@@ -72,11 +74,20 @@ class Guard:
         sums = self._stage.audit.sum_over_ranks(marks.flatten())
         own, others = ([rank for rank, mark in enumerate(sums[kind::2]) if mark] for kind in (0, 1))
         ranks = own or others
-        if ranks and not _differ(first.loss, second.loss):
-            # A wrong gradient spreads to the stages before its own, and to none after.
-            last = Place.of(ranks[-1], layout).stage
-            ranks = [rank for rank in ranks if Place.of(rank, layout).stage == last]
+        norms = first.layer_grad_norms, second.layer_grad_norms
+        changed = [layer for layer in norms[0] if _differ(*(each[layer] for each in norms))]
+        if changed and not _differ(first.loss, second.loss):
+            # A wrong gradient spreads to the layers before its own, and to none after.
+            stage = _stage_of(changed[-1], layout)
+            ranks = [rank for rank in ranks if Place.of(rank, layout).stage == stage]
         return tuple(ranks)
+
+
+def _stage_of(layer: str, layout: Layout) -> int:
+    stages = {"embedding": 0, "head": layout.pp - 1}
+    for stage in range(layout.pp):
+        stages |= dict.fromkeys(map(str, chain(*layout.chunks_of(stage))), stage)
+    return stages[layer]
 
 
 def _differ(first: float, second: float) -> bool:

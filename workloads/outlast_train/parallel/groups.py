@@ -1,5 +1,6 @@
 """A rank's process groups."""
 
+import os
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import cast
@@ -31,6 +32,8 @@ def join_world(store: dist.Store, rank: int, size: int, gpu: int | None) -> torc
     device = None if gpu is None else torch.device("cuda", gpu)
     if device:
         torch.cuda.set_device(device)
+        # Otherwise a matrix product could take the whole GPU from the collective beside it.
+        os.environ.setdefault("TORCH_NCCL_HIGH_PRIORITY", "1")
     dist.init_process_group(
         "nccl" if device else "gloo",
         store=store,

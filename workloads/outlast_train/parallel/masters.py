@@ -104,6 +104,8 @@ class ShardedMasters:
                 unit.set_custom_all_gather(AuditedAllGather(audit))
                 unit.set_custom_reduce_scatter(AuditedReduceScatter(audit))
         if layout.zero == 3:
+            if decoder.embedding is not None:
+                self._chunks[0][0].set_unshard_in_backward(False)
             # FSDP's own guess of what comes next fails with several micro-batches in flight.
             for earlier, later in chain.from_iterable(map(pairwise, self._chunks)):
                 later.set_modules_to_backward_prefetch([earlier])
