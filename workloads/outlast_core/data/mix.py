@@ -38,34 +38,37 @@ class _Cycle:
         self._period = sum(shares)
 
     @cached_property
-    def _draws(self) -> list[tuple[int, int]]:
+    def _draws(self) -> list[int]:
         return list(self._each_draw())
 
-    def _each_draw(self) -> Iterator[tuple[int, int]]:
-        shares, period = self._shares, self._period
+    def _each_draw(self) -> Iterator[int]:
+        """Here a number and a source are `number * sources + source`, which is faster than a pair
+        and sorts alike. A draw's number is how many earlier ones its source had."""
+        shares, period, sources = self._shares, self._period, len(self._shares)
         # A source's next sample has a window of slots. Of those open, the first to close goes.
-        waiting = [(0, source, 0) for source in range(len(shares))]
-        ready: list[tuple[int, int, int]] = []
-        for slot in range(period):
-            while waiting and waiting[0][0] <= slot:
-                _, source, taken = heapq.heappop(waiting)
-                closes = -(-(taken + 1) * period // shares[source])
-                heapq.heappush(ready, (closes, source, taken))
-            _, source, taken = heapq.heappop(ready)
-            yield source, taken
-            opens = (taken + 1) * period // shares[source]
-            heapq.heappush(waiting, (opens, source, taken + 1))
+        waiting, taken = list(range(sources)), [0] * sources
+        ready: list[int] = []
+        for next_slot in range(sources, (period + 1) * sources, sources):
+            while waiting and waiting[0] < next_slot:
+                source = heapq.heappop(waiting) % sources
+                closes = -(-(taken[source] + 1) * period // shares[source])
+                heapq.heappush(ready, closes * sources + source)
+            source = heapq.heappop(ready) % sources
+            yield taken[source] * sources + source
+            taken[source] += 1
+            opens = taken[source] * period // shares[source]
+            heapq.heappush(waiting, opens * sources + source)
 
     def draw(self, slot: int) -> tuple[int, int]:
         periods, offset = divmod(slot, self._period)
-        source, taken = self._draws[offset]
+        taken, source = divmod(self._draws[offset], len(self._shares))
         return source, periods * self._shares[source] + taken
 
     def counts(self, slots: int) -> list[int]:
         periods, offset = divmod(slots, self._period)
         counts = [periods * share for share in self._shares]
-        for source, _ in islice(self._each_draw(), offset):
-            counts[source] += 1
+        for draw in islice(self._each_draw(), offset):
+            counts[draw % len(counts)] += 1
         return counts
 
 
