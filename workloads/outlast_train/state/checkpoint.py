@@ -16,6 +16,7 @@ from outlast_core.output.manifest import (
     MANIFEST_NAME,
     CheckpointDamagedError,
     Manifest,
+    TensorInfo,
     rank_file_name,
 )
 from outlast_core.peers import Peers, is_peer
@@ -81,6 +82,9 @@ class Checkpoint:
 
     def pieces(self, parameter: str, shape: tuple[int, ...]) -> dict[int, Piece]:
         """By rank, the saved pieces of a parameter that the model says has `shape`."""
+        return saved_pieces(self.describe(parameter, shape), self.manifest.layout)
+
+    def describe(self, parameter: str, shape: tuple[int, ...]) -> TensorInfo:
         info, layout = self.manifest.tensors.get(parameter), self.manifest.layout
         if (
             info is None
@@ -90,7 +94,7 @@ class Checkpoint:
         ):
             problem = f"does not describe {parameter} of shape {shape}"
             raise CheckpointDamagedError(f"{self._name} {problem}")
-        return saved_pieces(info, layout)
+        return info
 
     def locate(self, rank: int, key: str, shape: tuple[int, ...]) -> Stored:
         header = self.header(rank)

@@ -14,15 +14,9 @@ from torch import Tensor
 from outlast_core.attempt import Host, SnapshotPiece
 from outlast_core.output.manifest import RankFile
 from outlast_train.engine.vitals import excused
-from outlast_train.parallel.pieces import is_original
 from outlast_train.parallel.stage import Stage
-from outlast_train.state.file_format import (
-    bytes_of,
-    checksum,
-    encode_header,
-    identity,
-    parameter_of,
-)
+from outlast_train.state.file_format import bytes_of, checksum
+from outlast_train.state.plans import SavePlan
 from outlast_train.state.shared_file import SharedFile
 
 
@@ -54,18 +48,9 @@ class Snapshots:
     """One snapshot at a time. `state` may change only after `wait_for_copy`."""
 
     def __init__(self, stage: Stage, state: dict[str, Tensor], host: Host) -> None:
-        place = stage.groups.place
-        self._stage, self._host, self._rank = stage, host, place.rank(stage.layout)
-        self._state = {
-            key: tensor
-            for key, tensor in state.items()
-            if tensor.numel() and is_original(stage.tensors[parameter_of(key)], place)
-        }
-        self._shapes = {key: tuple(tensor.shape) for key, tensor in self._state.items()}
-        self._sources = [_for_copying(tensor, stage.device) for tensor in self._state.values()]
-        self._described = stage.tensors if place.replica == place.peer == 0 else {}
-        self._header_size = len(self._header(0, 0, dict.fromkeys(self._state, checksum(b""))))
-        self._size = self._header_size + sum(tensor.nbytes for tensor in self._state.values())
+        self._stage, self._host = stage, host
+        self._plan = plan = SavePlan(stage.tensors, state, stage.layout, stage.groups.place)
+        self._sources = [_for_copying(tensor, stage.device) for tensor in plan.state.values()]
         self._slots: dict[Path, _Slot] = {}
         self._stream = torch.cuda.Stream(stage.device) if stage.device.type == "cuda" else None
         self._thread = ThreadPoolExecutor(1, "snapshot")
@@ -110,10 +95,6 @@ class Snapshots:
         while self._slots:
             self._slots.popitem()[1].file.release()
 
-    def _header(self, step: int, total_tokens: int, checksums: dict[str, str]) -> bytes:
-        metadata = identity(step, total_tokens, self._stage.layout, self._rank) | checksums
-        return encode_header(self._shapes, torch.float32, metadata)
-
     def _write(self, order: _Order) -> None:
         try:
             if self._stream is not None:
@@ -130,15 +111,15 @@ class Snapshots:
         for key, content in slot.contents.items():
             checksums[key] = checksum(content)
             self._host.vitals.ticks += 1
-        header = self._header(order.step, order.total_tokens, checksums)
-        bytes_of(slot.file.bytes)[: self._header_size] = header
+        header = self._plan.header(order.step, order.total_tokens, checksums)
+        bytes_of(slot.file.bytes)[: self._plan.header_size] = header
         piece = SnapshotPiece(
             step=order.step,
             total_tokens=order.total_tokens,
-            rank=self._rank,
+            rank=self._plan.rank,
             path=order.path,
-            file=RankFile(size=self._size, checksum=checksum(header)),
-            tensors=self._described,
+            file=RankFile(size=self._plan.size, checksum=checksum(header)),
+            tensors=self._plan.described,
             last=order.last,
             cost=order.starting_seconds + pause + (time.thread_time() - cpu_began) / self._cores,
             lineage=order.lineage,
@@ -150,11 +131,11 @@ class Snapshots:
         for stale in [known for known, slot in self._slots.items() if not slot.file.is_current()]:
             self._slots.pop(stale).file.release()
         if path not in self._slots:
-            file = SharedFile(path, self._size, self._stream is not None, self._host.vitals)
-            sizes = [tensor.nbytes for tensor in self._state.values()]
-            parts = file.bytes[self._header_size :].split(sizes)
+            file = SharedFile(path, self._plan.size, self._stream is not None, self._host.vitals)
+            sizes = [tensor.nbytes for tensor in self._plan.state.values()]
+            parts = file.bytes[self._plan.header_size :].split(sizes)
             targets = [_for_copying(part, self._stage.device) for part in parts]
-            contents = dict(zip(self._state, map(bytes_of, parts), strict=True))
+            contents = dict(zip(self._plan.state, map(bytes_of, parts), strict=True))
             self._slots[path] = _Slot(file, targets, contents)
         return self._slots[path]
 
