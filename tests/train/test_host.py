@@ -11,7 +11,7 @@ from outlast_core.attempt import Attempt, Wishes
 from outlast_core.storage import StoreUnavailableError
 from outlast_train.engine import loop
 from outlast_train.parallel.waiting import waits_for_peers
-from outlast_train.state.snapshot import Snapshots
+from outlast_train.state.plans import SavePlan
 from tests.train.jobs import (
     MODEL,
     ONE_PROCESS,
@@ -187,7 +187,7 @@ def with_a_snapshot_that_lasts(attempt, host, batches, device):
         host.step += 1
         return Wishes(save=host.step < 4)
 
-    header, Snapshots._header, host.wishes = Snapshots._header, late, wishes
+    header, SavePlan.header, host.wishes = SavePlan.header, late, wishes
     train_rank(attempt, host, batches, device)
     del host.wishes
     return host
