@@ -158,16 +158,15 @@ def _fullest_moment(work: Workload, layout: Layout, stage: int, held: float, cou
     waiting = gathered * (last * end + 2 * layer) + last * end * (sharded or not made)
 
     if sharded:
-        # The first layer's backward pass fetches the embedding's weights, which are fp32.
-        fetching = waiting + first * bool(gathered) * (end - gathered * layer) + layer * 5 / 4
         # The embedding's gradient and the head's are reduced last, each from a copy.
         ends = (first or last) * (end + max(end, layer)) + first * last * (1 + gathered) * end
         moments = [
             # Amid a layer's backward pass, while the one before is reduced; and at its end.
             _Moment(made, full - kept + working, 0, waiting + layer / 4 + max(layer - kept, 0)),
             _Moment(made, full - kept, 0, waiting + (2 - gathered) * layer),
-            _Moment(gradients, late + working, 0, fetching),
-            _Moment(gradients, late, 0, ends + first * bool(gathered) * layer),
+            # Amid the first layer's, which has nothing left to fetch.
+            _Moment(gradients, late + working, 0, waiting + (5 / 4 - gathered) * layer),
+            _Moment(gradients, late, 0, ends + first * gathered * layer),
         ]
     else:
         moments = [
