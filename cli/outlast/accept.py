@@ -76,7 +76,7 @@ def accept(
     from outlast.acceptance.verdicts import Minimums, judge
     from outlast.client import Client
     from outlast.kube import Kube
-    from outlast.plan import _model
+    from outlast.plan import model_of
 
     if not (re.fullmatch(DURATION_PATTERN, timeout) and (seconds := parse_seconds(timeout))):
         raise InputError(f"--timeout: expected a duration such as 90s or 1h30m, not {timeout!r}")
@@ -91,7 +91,7 @@ def accept(
         real = Link(default_job(nodes, gpus_per_node, overrides or ()))
     jobs = trial_jobs(
         real.job,
-        _model(real),
+        model_of(real),
         name=f"accept-{secrets.token_hex(5)}",
         prefix=output,
         nodes=nodes,

@@ -52,7 +52,7 @@ def plan(
 
     links = load_jobs(job_file, overrides or (), only)
     for link in links:
-        spec, model = link.job.spec, _model(link)
+        spec, model = link.job.spec, model_of(link)
         work = workload_of(spec, model, estimate_batch_size(spec, model), _device(spec, gpu))
         candidates = candidates_of(spec, work)
         plans = best_plans(candidates, spec.nodes.count, _LAYOUTS_SHOWN)
@@ -69,7 +69,7 @@ def plan(
             print(text)
 
 
-def _model(link: Link) -> Architecture:
+def model_of(link: Link) -> Architecture:
     """All jobs of a chain have the model of the first, so none of them need have run."""
     from outlast_core.planning.origin import pin_origin
     from outlast_core.planning.resolve import check_given_model, resolve_model

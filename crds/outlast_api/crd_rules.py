@@ -59,6 +59,8 @@ def _layout_rules(fixed_length: bool) -> list[Rule]:
         for name, size in split_by_tp.items()
     ]
     too_deep = "%d stages are more than the %d layers"
+    chunks = "self.parallelism.?interleave.orValue(1)"
+    too_fine = "%d chunks in each of %d stages are more than the %d layers", chunks, pp, layers
     too_few = "tp %d and pp %d need %d workers, but spec.nodes gives %d"
     rules = []
     # Each rule stays silent after an earlier one has spoken, so that there is one message.
@@ -66,6 +68,7 @@ def _layout_rules(fixed_length: bool) -> list[Rule]:
     for holds, *complaint in [
         *checks,
         (f"{pp} <= {layers}", "parallelism.pp", too_deep, pp, layers),
+        (f"{pp} == 1 || {pp} * {chunks} <= {layers}", "parallelism.interleave", *too_fine),
     ]:
         rules.append(rule(" || ".join([unsized, *excuses, holds]), *complaint))
         excuses.append(f"!({holds})")

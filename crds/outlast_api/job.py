@@ -192,6 +192,9 @@ class JobSpec(Section):
                 return "parallelism.tp", f"{tp} does not divide {name} ({size})"
         if pp > model.layers:
             return "parallelism.pp", f"{pp} stages are more than the {model.layers} layers"
+        if pp > 1 and pp * (chunks := self.parallelism.interleave or 1) > model.layers:
+            too_many = f"{chunks} chunks in each of {pp} stages"
+            return "parallelism.interleave", f"{too_many} are more than the {model.layers} layers"
         return None
 
     @model_validator(mode="after")

@@ -72,6 +72,7 @@ def test_presets_have_the_published_sizes(preset, ffn_size, layer, total):
         ("parallelism.tp=4", "parallelism.tp: 4 does not divide kvHeads (2)"),
         ("parallelism.pp=5", "parallelism.pp: 5 stages are more than the 4 layers"),
         ("parallelism.pp=2", "parallelism: tp 1 and pp 2 need 2 workers"),
+        ("parallelism={pp: 2, interleave: 3}", "parallelism.interleave: 3 chunks in each of 2"),
         ("parallelism.zero=4", "parallelism.zero: should be 1, 2 or 3"),
         ("checkpoint.maxInterval=300", "checkpoint.maxInterval: expected a duration"),
         ("checkpoint.maxInterval=0s", "checkpoint.maxInterval: must be longer than zero"),

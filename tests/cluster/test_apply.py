@@ -33,6 +33,7 @@ WRONG_IN_THE_SAME_WORDS = {
         "parallelism": {"tp": 3},
     },
     "too many stages": {"parallelism": {"pp": 5}},
+    "too many chunks": {"parallelism": {"pp": 2, "interleave": 3}},
     "too few workers": {"parallelism": {"tp": 2, "pp": 2}, "nodes": {"count": 3}},
     "preset and shape": {"model": {"shape": SHAPE}},
     "no model": {"model": {"preset": None}},

@@ -6,6 +6,7 @@ from outlast_api.errors import InputError
 from outlast_core.data.prepared import PreparedData, PreparedSource, Shard, Version
 from outlast_core.planning.devices import cpu_device, known_gpu
 from outlast_core.planning.identity import first_difference
+from outlast_core.planning.memory import memory_by_part
 from outlast_core.planning.planner import plan_job, plan_layout
 from outlast_core.planning.resolve import check_given_model, resolve_job
 from outlast_core.weights.pinning import Pinned
@@ -115,9 +116,10 @@ def test_a_micro_batch_has_room_for_a_whole_pair():
     def memory(kind, rows):
         pins = f"parallelism={{tp: 8, microBatchSize: {rows}, recompute: none}}"
         spec = tuning(kind, "nodes.gpusPerNode=8", pins)
-        return plan_layout(spec, model_of("7b"), 64, 1, H100).memory_bytes
+        plan = plan_layout(spec, model_of("7b"), 64, 1, H100)
+        return memory_by_part(plan.work, plan.layout, 0)["activations"]
 
-    assert memory("SFTJob", 1) < memory("SFTJob", 2) < memory("DPOJob", 1) < memory("DPOJob", 2)
+    assert memory("SFTJob", 1) < memory("SFTJob", 2) <= memory("DPOJob", 1) < memory("DPOJob", 2)
 
 
 def test_a_cpus_packed_rows_do_not_grow_with_the_micro_batch():

@@ -6,8 +6,12 @@ from typing import NamedTuple
 from outlast_api.job import Recompute
 from outlast_core.planning.layout import Layout
 from outlast_core.planning.schedule import most_in_flight
-from outlast_core.planning.token_memory import head_bytes, head_tokens, shared_prompt_bytes
-from outlast_core.planning.token_memory import kept_bytes as kept_bytes
+from outlast_core.planning.token_memory import (
+    head_bytes,
+    head_tokens,
+    kept_bytes,
+    shared_prompt_bytes,
+)
 from outlast_core.planning.workload import MICRO_BATCHES_FOR_A_STAGE, Workload
 
 # The rest is left for the allocator's fragmentation, and for the error of this model.

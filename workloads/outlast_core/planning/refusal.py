@@ -15,13 +15,6 @@ from outlast_core.planning.search import can_fit
 
 
 def refusal(candidates: Candidates, nodes: int) -> str:
-    pins, layers = candidates.pins, candidates.work.model.layers
-    pp, chunks = pins.pp or 1, pins.interleave or 1
-    if pp > 1 and pp * chunks > layers:
-        return (
-            f"spec.parallelism.interleave: {chunks} chunks in each of {pp} stages are more than "
-            f"the {layers} layers; it would fit with at most {layers // pp}"
-        )
     return f"{_shortage(candidates, nodes)}; {_remedy(candidates, nodes)}"
 
 

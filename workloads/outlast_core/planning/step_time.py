@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from outlast_api.job import MAX_INTERLEAVE, Recompute
 from outlast_core.planning.layout import Layout
-from outlast_core.planning.memory import kept_bytes
+from outlast_core.planning.token_memory import kept_bytes
 from outlast_core.planning.workload import Workload
 
 # The share of a link's bandwidth that a large collective reaches.
@@ -195,16 +195,16 @@ def _replica_seconds(
     scatter = messages + 4 * parameters * per_byte
     forward = layers * costs.compute / 3
     backward = 2 * forward + layers * costs.recompute
-    # Nothing runs beside the first gather and the last scatter, which are the embedding's.
-    ends = device.hidden_share * 8 * work.model.embedding_parameters / layout.tp * per_byte
+    # Nothing runs beside a pass's first gather or its last scatter, which are the embedding's.
+    end = device.hidden_share * 4 * work.model.embedding_parameters / layout.tp * per_byte
     # For each byte that a collective carries, FSDP's copy and the audit move about four.
     copying = 4 * parameters / device.memory_bandwidth
-    gathering = _exposed(work, gather, forward) + work.value_bytes * copying
+    gathering = end + _exposed(work, gather, forward) + work.value_bytes * copying
     if layout.zero == 3:
         both = _exposed(work, gather + scatter, backward) + (work.value_bytes + 4) * copying
-        return ends + turns * (gathering + both)
-    scattering = _exposed(work, scatter, backward) + 4 * copying
-    return ends + gathering + scattering * (turns if layout.zero == 2 else 1)
+        return turns * (gathering + both + end)
+    scattering = end + _exposed(work, scatter, backward) + 4 * copying
+    return gathering + scattering * (turns if layout.zero == 2 else 1)
 
 
 def _exposed(work: Workload, transfer: float, behind: float) -> float:

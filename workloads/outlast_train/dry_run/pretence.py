@@ -16,7 +16,7 @@ from torch.nn import functional
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from outlast_core.planning.layout import Layout
-from outlast_train.model import fused, kernels
+from outlast_train.model import kernels
 
 # Not FakeTensorMode: it wraps the same tensors, and takes ten times as long for each operation.
 DEVICE = torch.device("meta")
@@ -43,8 +43,6 @@ def fake_device(on_gpu: bool) -> Iterator[None]:
         # On the meta device torch would take these two apart, and keep every part.
         (functional, "scaled_dot_product_attention", _attention),
         (functional, "rms_norm", _FusedRmsNorm.apply),
-        # A torch without CUDA would not have imported them.
-        (kernels, "fused", fused),
         # oneDNN's products do not run on the meta device.
         (kernels, "_onednn_is_faster", lambda: False),
         # FSDP looks for streams there, and takes weights on that device for unallocated ones.

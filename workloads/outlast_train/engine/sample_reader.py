@@ -10,16 +10,13 @@ from numpy.typing import NDArray
 
 from outlast_core.data.samples import Sample, SampleId, Samples
 from outlast_core.planning.resolved import ResolvedJob
-from outlast_core.planning.workload import CPU_ROW_TOKENS
+from outlast_core.planning.workload import CPU_ROW_TOKENS, MICRO_BATCHES_FOR_A_STAGE
 from outlast_train.engine.packing import Document, documents_of, pack, size_of, spread
 from outlast_train.engine.reference import Reference
 from outlast_train.engine.share import HostShare, Share, digest_of
 from outlast_train.engine.sources import split_by_source
 from outlast_train.model.micro_batch import on_device
 from outlast_train.parallel.stage import Stage
-
-# With this many micro-batches for each further stage, a pipeline idles a fifth of the time.
-_MICRO_BATCHES_FOR_A_STAGE = 4
 
 
 @dataclass(frozen=True)
@@ -104,7 +101,7 @@ class SampleReader:
         if self.stage.device.type == "cpu":
             room = min(room, CPU_ROW_TOKENS)
         room = max(room - room % layout.tp, layout.tp)
-        wanted = max(math.ceil(sum(sizes) / room), _MICRO_BATCHES_FOR_A_STAGE * (layout.pp - 1))
+        wanted = max(math.ceil(sum(sizes) / room), MICRO_BATCHES_FOR_A_STAGE * (layout.pp - 1))
         return spread(sizes, max(min(wanted, len(sizes)), 1), room)
 
 

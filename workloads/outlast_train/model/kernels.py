@@ -4,15 +4,13 @@ import math
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from functools import cache, partial
-from importlib.util import find_spec
 from typing import Any, cast
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-if find_spec("triton"):
-    from outlast_train.model import fused
+from outlast_train.model import fused
 
 _CACHED_VALUES = 2**19
 _LOG2_E = math.log2(math.e)
