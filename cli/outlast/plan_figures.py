@@ -16,7 +16,7 @@ from outlast_core.planning.workload import Workload
 
 Figures = dict[str, Any]
 
-_MOST_NODE_COUNTS = 128
+_MOST_NODE_COUNTS = 40
 
 
 def figures_of(spec: JobSpec, candidates: Candidates, plans: list[Plan]) -> Figures:
@@ -24,7 +24,7 @@ def figures_of(spec: JobSpec, candidates: Candidates, plans: list[Plan]) -> Figu
     work, chosen = candidates.work, plans[0]
     layout, model = chosen.layout, work.model
     steps = resolve_training(spec, model, None).steps if has_known_length(spec) else None
-    hours = steps * chosen.step_seconds / 3600 if steps else None
+    hours = steps * chosen.step_seconds / 3600 if steps and not work.device.is_cpu else None
     checkpoint = host_memory.STATE_BYTES_PER_PARAMETER * model.parameters
     stage = fullest_stage(work, layout)
     by_count = [_on_nodes(candidates, nodes) for nodes in _node_counts(spec)]

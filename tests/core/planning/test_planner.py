@@ -65,6 +65,12 @@ def test_gpus_interleave_a_short_pipeline_and_shard_what_would_not_fit():
     assert plan(example("67b", "spec.parallelism={tp: 1, pp: 1}"), 64, H100).layout.zero == 3
 
 
+def test_zero_1_fits_in_one_micro_batch_where_it_would_not_in_two():
+    pins = "spec.parallelism={tp: 1, pp: 1, zero: 1}", "spec.data.sequenceLength=512"
+    chosen = plan(example("7b", *pins), 8, known_gpu("a100-40gb"), batch_size=128)
+    assert chosen.layout.micro_batch_size == 2
+
+
 def test_a_pinned_interleave_gets_stages_that_are_long_enough_or_an_error():
     spec = example("7b", "spec.parallelism={pp: 10, interleave: 3}")
     assert plan(spec, 5, H100).layout.stage_layers == (3,) * 10

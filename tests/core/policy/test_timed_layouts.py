@@ -60,7 +60,7 @@ class Job:
         return [note.message for note in notes if note.reason == "StepsTimed"]
 
 
-def test_a_slow_network_changes_the_layout_at_the_next_restart_and_never_back():
+def test_a_slow_network_changes_the_layout_at_the_next_restart_and_it_stays():
     job, tcp = Job(), Correction(network=0.004)
     first, slow = job.train(tcp)
     job.restart()
@@ -68,11 +68,38 @@ def test_a_slow_network_changes_the_layout_at_the_next_restart_and_never_back():
     assert faster < 0.9 * slow
     # So that the job still counts as slower than planned.
     assert second.step_seconds == plan_of(first.work, second.layout).step_seconds
-    for truth in Correction(), tcp, Correction(compute=0.5):
+    for _ in range(2):
         job.restart()
-        assert job.train(truth)[0].layout == second.layout
+        assert job.train(tcp)[0].layout == second.layout
     [found] = job.corrections
     assert "GPUs at 100%" in found
+
+
+def test_a_network_that_is_well_again_brings_the_first_layout_back():
+    job = Job()
+    first, _ = job.train(Correction(network=0.01))
+    job.restart()
+    assert job.train(Correction())[0].layout != first.layout
+    job.restart()
+    assert job.job.running.plan.layout == first.layout
+
+
+def test_speeds_that_keep_changing_are_in_the_end_ignored():
+    job = Job()
+    for number in range(10):
+        job.train(Correction(compute=(0.5, 1)[number % 2]), steps=22)
+        job.restart()
+    assert len(job.corrections) == 7
+
+
+def test_mixed_nodes_are_planned_by_the_least_memory_of_either_kind():
+    roster = Job().job.roster
+    sizes = {"a": (80, 900), "b": (40, 500), "c": (80, 100), "d": (80, None)}
+    for name, (own, host) in sizes.items():
+        memory = {"memory_bytes": own, "host_memory_bytes": host}
+        roster.nodes[name].device = H100.model_copy(update=memory)
+    least = roster.smallest_device("abcd")
+    assert (least.memory_bytes, least.host_memory_bytes) == (40, 100)
 
 
 def test_gpus_that_are_only_slower_keep_their_layout():

@@ -40,11 +40,16 @@ class Candidates:
 
     def leanest(self, split: Layout) -> list[Layout]:
         """One of these needs the least memory of all the layouts of `split`."""
-        lean = {
-            "micro_batch_size": self.pins.micro_batch_size or 1,
-            "recompute": self._recomputes[-1],
-        }
-        return [split.model_copy(update=lean | {"zero": z}) for z in self._zeros(split)[::-1]]
+        sizes, zeros = [self.pins.micro_batch_size or 1], self._zeros(split)
+        if zeros == (1,) and split.dp > 1 and split.pp == 1 and not self.work.device.is_cpu:
+            # In a step of one micro-batch, even ZeRO-1 never holds all the gradients whole.
+            sizes.append(self._micro_batch_sizes(split)[-1])
+        lean = split.model_copy(update={"recompute": self._recomputes[-1]})
+        return [
+            lean.model_copy(update={"micro_batch_size": size, "zero": zero})
+            for zero in zeros[::-1]
+            for size in sizes
+        ]
 
     def fastest(self, split: Layout) -> Iterator[Layout]:
         """`split` with each micro-batch size, and nothing done to save memory."""

@@ -9,7 +9,7 @@ from outlast_core.planning.step_time import forward_seconds, step_seconds
 from outlast_core.planning.workload import Workload
 
 # Most transfers are hidden, so only absurd links would explain an error as small as the model's.
-_MODEL_ERROR = 1.15
+MODEL_ERROR = 1.15
 _SLOWEST_LINKS = 1e-3
 _BISECTIONS = 16
 
@@ -50,7 +50,7 @@ def correction_from(
         return with_links(share).step_seconds(work, layout) >= seconds
 
     slow, fast = _SLOWEST_LINKS, 1.0
-    if explains(fast, step / _MODEL_ERROR) or not explains(slow, step):
+    if explains(fast, step / MODEL_ERROR) or not explains(slow, step):
         return with_links(1.0)
     for _ in range(_BISECTIONS):
         middle = (slow * fast) ** 0.5

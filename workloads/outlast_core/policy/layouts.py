@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from statistics import median
 
-from outlast_core.planning.correction import Correction, correction_from
+from outlast_core.planning.correction import MODEL_ERROR, Correction, correction_from
 from outlast_core.planning.devices import Device
 from outlast_core.planning.memory import USABLE_SHARE, fits
 from outlast_core.planning.planner import NothingFitsError, Plan, plan_of
@@ -19,6 +19,8 @@ _SETTLING_SECONDS = 300.0
 _TIMED_STEPS = 20
 # A timed layout gives way only to one that should be this much faster.
 _CLEARLY_FASTER = 1.05
+# A network may be slow only for a while. The limit keeps layouts from swinging for ever.
+_MOST_REVISIONS = 6
 
 
 class Layouts:
@@ -28,7 +30,7 @@ class Layouts:
         self._known: dict[tuple[int, Device], Plan | NothingFitsError] = {}
         self._correction = Correction()
         self._timed: Plan | None = None
-        self._attempt = 0
+        self._attempt = self._timed_attempt = self._revisions = 0
         self._steps: deque[float] = deque(maxlen=_TIMED_STEPS)
 
     def plan(self, nodes: int, device: Device) -> Plan | NothingFitsError:
@@ -44,12 +46,9 @@ class Layouts:
         return isinstance(leaner, Plan) and leaner.memory_bytes < plan.memory_bytes
 
     def step_done(self, running: Running, seconds: float | None, now: float) -> str | None:
-        """Corrects the plans to come, and then returns what it found.
-
-        It learns again only from more nodes than before, so layouts cannot swing back and forth.
-        """
-        plan, timed_nodes = running.plan, self._timed.nodes if self._timed else 0
-        if not (seconds and plan.work) or running.device.is_cpu or plan.nodes <= timed_nodes:
+        """Corrects the plans to come, at most once for an attempt, and returns what it found."""
+        plan, timed = running.plan, running.launch.attempt == self._timed_attempt
+        if not (seconds and plan.work) or running.device.is_cpu or timed:
             return None
         if running.launch.attempt != self._attempt:
             self._attempt = running.launch.attempt
@@ -60,7 +59,13 @@ class Layouts:
         paces = running.watch.paces().values()
         if not (forward := max((pace.step_seconds for pace in paces), default=0)):
             return None
-        step = median(self._steps)
+        step, self._timed_attempt = median(self._steps), self._attempt
+        if self._timed and plan.nodes <= self._timed.nodes:
+            expected = self._correction.step_seconds(plan.work, plan.layout)
+            as_expected = max(step / expected, expected / step) <= MODEL_ERROR
+            if as_expected or self._revisions == _MOST_REVISIONS:
+                return None
+            self._revisions += 1
         found = correction_from(plan.work, plan.layout, step, forward, self._correction)
         self._correction, self._timed = found, plan
         self._known.clear()

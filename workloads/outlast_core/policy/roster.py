@@ -69,8 +69,12 @@ class Roster:
         return [name for name in ready if self.stays(name)]
 
     def smallest_device(self, names: Iterable[str]) -> Device:
-        devices = (self.nodes[name].device for name in names)
-        return min(filter(None, devices), key=lambda device: device.memory_bytes)
+        devices = [device for name in names if (device := self.nodes[name].device)]
+        smallest = min(devices, key=lambda device: device.memory_bytes)
+        host = min(filter(None, (device.host_memory_bytes for device in devices)), default=None)
+        if host == smallest.host_memory_bytes:
+            return smallest
+        return smallest.model_copy(update={"host_memory_bytes": host})
 
     def gathered(self, now: float, expect_all: bool) -> bool:
         """Whether to go ahead with the usable nodes, rather than change the layout twice."""
