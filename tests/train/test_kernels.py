@@ -47,9 +47,10 @@ def assert_same_function(ours, theirs, dtype, *shapes, scale=1.0):
 def test_projections(dtype, tokens, width, outputs, old_processor):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(kernels, "_ONEDNN_LEAST_WORK", 0)
+        onednn = torch.backends.mkldnn.is_available() and not old_processor
+        patch.setattr(kernels, "_onednn_is_faster", lambda: onednn)
         if old_processor:
             patch.setattr(kernels, "cpu_multiplies_bf16", lambda: False)
-            patch.setattr(kernels, "_onednn_is_faster", lambda: False)
         assert_same_function(
             lambda hidden, *weights: torch.cat(kernels.project(hidden, *weights), 1),
             lambda hidden, *weights: hidden @ torch.cat(weights).T,

@@ -29,9 +29,10 @@ def cpu_multiplies_bf16() -> bool:
 
 @cache
 def _onednn_is_faster() -> bool:
-    """torch gives fp32 products to MKL, which on AMD processors runs at half oneDNN's speed."""
+    """torch gives fp32 products to MKL: faster on Intel's processors, and half as fast on AMD's."""
     wide = torch.backends.cpu.get_cpu_capability() == "AVX512"
-    return wide and torch.backends.mkldnn.is_available()
+    is_intel = "Intel" in torch.cpu.get_capabilities()["cpu_name"]
+    return wide and not is_intel and torch.backends.mkldnn.is_available()
 
 
 def product(left: Tensor, right: Tensor) -> Tensor:
