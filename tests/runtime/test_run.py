@@ -138,6 +138,7 @@ def test_a_diverging_job_fails_with_the_cause(tmp_path):
     shutil.rmtree(logs)
 
 
+@pytest.mark.long
 def test_a_deleted_model_is_written_again(finished_output, tmp_path, unbroken):
     output = shutil.copytree(finished_output, tmp_path / "output")
     before = stored_files(output / "model")

@@ -6,6 +6,8 @@ import socket
 import subprocess
 import sys
 
+import pytest
+
 from outlast_core.output.history import read_history
 from outlast_core.output.log import RunLog
 from tests.jobs import assert_same_result, small_job, write_job
@@ -24,6 +26,7 @@ def torchrun(workers, *arguments):
     )
 
 
+@pytest.mark.long
 def test_a_job_stops_and_resumes_in_another_layout(tmp_path, unbroken):
     output = tmp_path / "output"
     job = write_job(tmp_path, small_job(output, checkpoint={"maxInterval": "300ms"}))

@@ -111,6 +111,7 @@ def train_and_keep_masters(attempt, host, batches, device):
     return host
 
 
+@pytest.mark.long
 def test_copies_stay_identical_and_a_tied_matrix_is_stored_once(tmp_path):
     random_model("qwen3").save_pretrained(tmp_path / "published")
     job = job_from(tmp_path / "published", steps=20)

@@ -56,6 +56,7 @@ def test_replicas_with_unequal_rows_keep_step_in_fine_tuning(tmp_path, objective
     assert_same_tuning(ours.results, theirs.results)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("zero", [2, 3])
 def test_bf16_gradients_are_summed_in_fp32(tmp_path, zero):
     job = make_job(steps=3, precision="bf16")
