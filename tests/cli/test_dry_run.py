@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 
 import pytest
+import torch
 from typer.testing import CliRunner
 
 from outlast import extras
@@ -12,8 +13,6 @@ from outlast.main import app
 from outlast_api.errors import InputError
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
-# Other tests leave threads behind, which the command itself does not have.
-pytestmark = pytest.mark.filterwarnings("ignore:This process .* is multi-threaded")
 
 
 def dry_run(name, *options):
@@ -33,7 +32,8 @@ def test_each_stage_is_given_beside_the_planners_figure():
     assert "pin a leaner layout" in dry_run_table(plan["dryRun"] | {"usableGiB": 1})
 
 
-def test_a_cpu_job_has_a_dry_run_too():
+def test_a_cpu_job_has_a_dry_run_too_even_from_a_process_that_has_trained():
+    torch.ones((), requires_grad=True).exp().backward()
     assert "only enough micro-batches to reach the peak" in dry_run("pretrain-tiny")
 
 

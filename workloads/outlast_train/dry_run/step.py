@@ -53,9 +53,10 @@ def dry_run(work: Workload, layout: Layout, stage: int, count: int | None = None
 
 
 def dry_runs(work: Workload, layout: Layout, stages: Sequence[int]) -> list[DryRun]:
-    """Side by side in forked processes, which leaves this one's torch as it was."""
+    """Side by side in new processes, which leaves this one's torch as it was."""
     processes = min(len(stages), os.process_cpu_count() or 1, _MOST_PROCESSES)
-    with ProcessPoolExecutor(processes, multiprocessing.get_context("fork")) as pool:
+    # Autograd refuses to run in the fork of a process that has used it.
+    with ProcessPoolExecutor(processes, multiprocessing.get_context("spawn")) as pool:
         return list(pool.map(partial(dry_run, work, layout), stages))
 
 
