@@ -99,10 +99,10 @@ spec:
           metadata:
             type: object
           spec:
-            description: What to train. model, data and training define the result; the rest may change.
+            description: What to train. model, data and training define the result, so only later steps may change.
             properties:
               model:
-                description: The model to train. Give exactly one of preset, shape, weights and fromJob.
+                description: The model. Give exactly one of preset, shape, weights, fromJob and fromCheckpoint.
                 properties:
                   preset:
                     enum:
@@ -198,6 +198,36 @@ spec:
                     - fieldPath: .name
                       message: is not the name of a resource
                       rule: self.name.matches('^[a-z0-9][-a-z0-9.]*$')
+                  fromCheckpoint:
+                    description: A checkpoint to branch from, with its optimizer state, step count and data position.
+                    properties:
+                      output:
+                        description: That job's output. A relative path starts at the job file's folder.
+                        maxLength: 4096
+                        minLength: 1
+                        type: string
+                        x-kubernetes-validations:
+                        - message: should not be blank
+                          optionalOldSelf: true
+                          rule: (oldSelf.hasValue() && self == oldSelf.value()) || !self.matches(r'^[\s\pZ]*$')
+                        - message: should not hold a control character
+                          optionalOldSelf: true
+                          rule: (oldSelf.hasValue() && self == oldSelf.value()) || !self.matches(r'[\x00-\x1f]') || self.matches(r'^[\s\pZ]*$')
+                        - messageExpression: "'a URI needs two slashes, as in %s://'.format([self.find('^[a-z0-9]+')])"
+                          optionalOldSelf: true
+                          rule: (oldSelf.hasValue() && self == oldSelf.value()) || !self.matches('^[a-z][a-z0-9]+:/([^/]|$)')
+                        - messageExpression: "'%s is a relative path, which means nothing in a pod; give a URI such as s3://bucket/folder, or an absolute path on a volume'.format([self])"
+                          optionalOldSelf: true
+                          rule: (oldSelf.hasValue() && self == oldSelf.value()) || self.startsWith('/') || self.startsWith('file:///') || self.startsWith('local:///') || (self.contains('://') && !(self.startsWith('file://') || self.startsWith('local://'))) || self.matches(r'^[\s\pZ]*$') || self.matches('^[a-z][a-z0-9]+:/([^/]|$)')
+                      step:
+                        description: The checkpoint's step.
+                        maximum: 1000000000
+                        minimum: 1
+                        type: integer
+                    required:
+                    - output
+                    - step
+                    type: object
                   tokenizer:
                     maxLength: 4096
                     minLength: 1
@@ -246,17 +276,17 @@ spec:
                     minimum: 0
                 type: object
                 x-kubernetes-validations:
-                - message: give exactly one of preset, shape, weights and fromJob
-                  rule: '[has(self.preset), has(self.shape), has(self.weights), has(self.fromJob)].filter(given, given).size() == 1'
+                - message: give exactly one of preset, shape, weights, fromJob and fromCheckpoint
+                  rule: '[has(self.preset), has(self.shape), has(self.weights), has(self.fromJob), has(self.fromCheckpoint)].filter(given, given).size() == 1'
                 - fieldPath: .ropeBase
                   message: comes with the weights; remove it
-                  rule: '!(has(self.weights) || has(self.fromJob)) || self.ropeBase == 10000.000000'
+                  rule: has(self.preset) || has(self.shape) || self.ropeBase == 10000.000000
                 - fieldPath: .normEpsilon
                   message: comes with the weights; remove it
-                  rule: '!(has(self.weights) || has(self.fromJob)) || self.normEpsilon == 0.000001'
+                  rule: has(self.preset) || has(self.shape) || self.normEpsilon == 0.000001
                 - fieldPath: .initStd
                   message: comes with the weights; remove it
-                  rule: '!(has(self.weights) || has(self.fromJob)) || self.initStd == 0.006000'
+                  rule: has(self.preset) || has(self.shape) || self.initStd == 0.006000
               data:
                 description: What the model trains on.
                 properties:
@@ -372,10 +402,10 @@ spec:
                 x-kubernetes-validations:
                 - fieldPath: .sources
                   message: give a weight for every source or for none
-                  rule: self.sources.all(s, has(s.weight)) || self.sources.all(s, !has(s.weight))
+                  rule: '!has(self.sources) || self.sources.all(s, has(s.weight)) || self.sources.all(s, !has(s.weight))'
                 - fieldPath: .validation
                   message: give a weight for every source or for none
-                  rule: self.validation.all(s, has(s.weight)) || self.validation.all(s, !has(s.weight))
+                  rule: '!has(self.validation) || self.validation.all(s, has(s.weight)) || self.validation.all(s, !has(s.weight))'
               training:
                 description: How long and how to train. Give at most one of tokens, steps and epochs.
                 properties:
@@ -535,24 +565,74 @@ spec:
                     type: integer
                     default: 0
                   phases:
-                    description: Changes from a step on. Repeats a run that skipped batches after a loss spike.
+                    description: Changes from a step on. One that starts after the current step may be added or edited while the job runs.
                     items:
-                      description: A change to the run from one step on.
+                      description: A change to the run from one step on. What it leaves out stays as it was.
                       properties:
                         fromStep:
                           description: The first step that it changes.
                           maximum: 1000000000
                           minimum: 1
                           type: integer
+                        learningRate:
+                          exclusiveMinimum: true
+                          type: number
+                          description: The new peak learning rate. The schedule still scales it.
+                          minimum: 0
+                        globalBatchSize:
+                          maximum: 1048576
+                          minimum: 1
+                          type: integer
+                          description: The new batch size. A length in tokens or epochs then takes another number of steps. Not for DPOJob.
+                        sources:
+                          items:
+                            description: Documents or token shards; for SFTJob conversations, and for DPOJob pairs.
+                            properties:
+                              uri:
+                                description: A file, folder or glob, as a path or any fsspec URI. A relative path starts at the job file's folder.
+                                maxLength: 4096
+                                minLength: 1
+                                type: string
+                                pattern: ^/|://
+                                not:
+                                  pattern: '[\x00-\x1f]|^[a-z][a-z0-9]+:/([^/]|$)|^(file|local)://([^/]|$)'
+                              name:
+                                maxLength: 4096
+                                minLength: 1
+                                type: string
+                                description: A label for messages.
+                              weight:
+                                exclusiveMinimum: true
+                                type: number
+                                description: "This source's share of the samples, relative to the others. Give it for every source or for none. Default: by size."
+                                minimum: 0
+                              textField:
+                                description: PretrainJob only. The key or column that holds a document, in JSON lines and Parquet.
+                                maxLength: 4096
+                                minLength: 1
+                                type: string
+                                default: text
+                            required:
+                            - uri
+                            type: object
+                          maxItems: 256
+                          minItems: 1
+                          type: array
+                          description: The whole new mix. A source that the job has read before, by its uri and textField, goes on where it was. Not for DPOJob.
                         skipSteps:
                           description: 'Batches to pass over: fromStep trains on the batch that would have come this much later.'
                           maximum: 1000000000
-                          minimum: 1
+                          minimum: 0
                           type: integer
                       required:
                       - fromStep
-                      - skipSteps
                       type: object
+                      x-kubernetes-validations:
+                      - message: give at least one of learningRate, globalBatchSize, sources and skipSteps
+                        rule: has(self.learningRate) || has(self.globalBatchSize) || has(self.sources) || self.?skipSteps.orValue(0) > 0
+                      - fieldPath: .sources
+                        message: give a weight for every source or for none
+                        rule: '!has(self.sources) || self.sources.all(s, has(s.weight)) || self.sources.all(s, !has(s.weight))'
                     maxItems: 1024
                     type: array
                   validationEvery:
@@ -574,6 +654,17 @@ spec:
                 x-kubernetes-validations:
                 - message: give at most one of tokens, steps and epochs
                   rule: '[has(self.tokens), has(self.steps), has(self.epochs)].filter(given, given).size() <= 1'
+                - message: seed, precision, optimizer and beta cannot change once the job exists; make a new job, with a new output
+                  rule: self.seed == oldSelf.seed && self.precision == oldSelf.precision && self.optimizer == oldSelf.optimizer && self.beta == oldSelf.beta
+                - fieldPath: .learningRate
+                  message: cannot change once the job exists; give the new value in a phase
+                  rule: '!has(oldSelf.learningRate) || (has(self.learningRate) ? has(oldSelf.learningRate) && self.learningRate == oldSelf.learningRate : !has(oldSelf.learningRate))'
+                - fieldPath: .globalBatchSize
+                  message: cannot change once the job exists; give the new value in a phase
+                  rule: '!has(oldSelf.globalBatchSize) || (has(self.globalBatchSize) ? has(oldSelf.globalBatchSize) && self.globalBatchSize == oldSelf.globalBatchSize : !has(oldSelf.globalBatchSize))'
+                - fieldPath: .phases
+                  message: a DPOJob's phases take only learningRate and skipSteps, since its reference is stored by batch
+                  rule: '!has(self.phases) || self.phases.all(p, !has(p.sources) && !has(p.globalBatchSize))'
                 default:
                   schedule:
                     decayPoints:
@@ -724,6 +815,11 @@ spec:
                     minimum: 1
                     type: integer
                     default: 3
+                  keepEvery:
+                    maximum: 1000000000
+                    minimum: 1
+                    type: integer
+                    description: Save every step that is a multiple of this, and pin it.
                 type: object
                 x-kubernetes-validations:
                 - fieldPath: .maxInterval
@@ -1016,9 +1112,6 @@ spec:
             - fieldPath: .data
               message: cannot change once the job exists; make a new job, with a new output
               rule: self.data == oldSelf.data
-            - fieldPath: .training
-              message: cannot change once the job exists; make a new job, with a new output
-              rule: self.training == oldSelf.training
             - fieldPath: .output
               message: cannot change once the job exists; make a new job, with a new output
               rule: self.output == oldSelf.output
@@ -1049,6 +1142,9 @@ spec:
             - fieldPath: .data.validation
               message: 'textField: only a PretrainJob takes this; remove it'
               rule: self.data.validation.all(s, s.textField == 'text')
+            - fieldPath: .training.phases
+              message: 'textField: only a PretrainJob takes this; remove it'
+              rule: "!has(self.training.phases) || self.training.phases.all(p, !has(p.sources) || p.sources.all(s, s.textField == 'text'))"
           status:
             description: What the job is doing.
             properties:
@@ -1383,6 +1479,9 @@ spec:
                             x-kubernetes-preserve-unknown-fields: true
                         type: object
                     type: object
+                  editedAtStep:
+                    type: integer
+                    description: The job's step when its spec changed, until a head has taken the change up.
                   nextPod:
                     description: The number in the name of the next pod.
                     type: integer
@@ -1549,3 +1648,12 @@ spec:
           fieldPath: .spec.model.fromJob
           messageExpression: "'the references form a cycle: %s %s -> %s %s'.format([self.kind, self.metadata.name, self.kind, self.metadata.name])"
           optionalOldSelf: true
+        - rule: self.spec.training == oldSelf.spec.training || oldSelf.?status.?phase.orValue('') != 'Succeeded'
+          fieldPath: .spec.training
+          message: cannot change once the job has succeeded; branch with model.fromCheckpoint in a new job
+        - rule: 'self.spec.training == oldSelf.spec.training || oldSelf.spec.?suspend.orValue(false) || (has(self.spec.training.phases) ? self.spec.training.phases.filter(p, p.fromStep <= oldSelf.?status.?step.orValue(0)) : []) == (has(oldSelf.spec.training.phases) ? oldSelf.spec.training.phases.filter(p, p.fromStep <= oldSelf.?status.?step.orValue(0)) : [])'
+          fieldPath: .spec.training.phases
+          messageExpression: "'only a phase that starts after the current step may be added, edited or removed, and the job has reached step %d. To go back first, run `outlast rewind %s --step N --hold`. To keep this run, branch with model.fromCheckpoint in a new job'.format([oldSelf.?status.?step.orValue(0), self.metadata.name])"
+        - rule: "self.spec.training == oldSelf.spec.training || oldSelf.spec.?suspend.orValue(false) || !has(oldSelf.status) || ((has(self.spec.training.tokens) ? has(oldSelf.spec.training.tokens) && self.spec.training.tokens == oldSelf.spec.training.tokens : !has(oldSelf.spec.training.tokens)) && (has(self.spec.training.steps) ? has(oldSelf.spec.training.steps) && self.spec.training.steps == oldSelf.spec.training.steps : !has(oldSelf.spec.training.steps)) && (has(self.spec.training.epochs) ? has(oldSelf.spec.training.epochs) && self.spec.training.epochs == oldSelf.spec.training.epochs : !has(oldSelf.spec.training.epochs))) || !((oldSelf.spec.training.schedule.type == 'cosine' && oldSelf.?status.?step.orValue(0) > oldSelf.spec.training.schedule.?warmupSteps.orValue(2000)) || (has(oldSelf.status.steps) && oldSelf.spec.training.schedule.type == 'multiStep' && size(oldSelf.spec.training.schedule.decayPoints) > 0 && self.spec.training.schedule == oldSelf.spec.training.schedule && oldSelf.?status.?step.orValue(0) > 0 && !(has(oldSelf.spec.training.phases) && oldSelf.spec.training.phases.exists(p, has(p.globalBatchSize))) && double(oldSelf.?status.?step.orValue(0) - 1) > oldSelf.spec.training.schedule.decayPoints[0].at * double(oldSelf.status.steps)))"
+          fieldPath: .spec.training
+          messageExpression: "'another length would change the learning rate of steps that are done, and the job has reached step %d. To go back first, run `outlast rewind %s --step N --hold`. To keep this run, branch with model.fromCheckpoint in a new job'.format([oldSelf.?status.?step.orValue(0), self.metadata.name])"

@@ -19,6 +19,7 @@ from outlast_api.jobfile import load_jobs, read_resources
 from outlast_api.log_lines import LogLine
 from outlast_api.status import JobStatus
 from outlast_api.validation import parse_job
+from outlast_core.output import keeping
 from outlast_core.output.logs import Choice, Role
 
 Goal = Literal["Succeeded", "Failed", "Running", "Suspended", "DataReady"]
@@ -117,6 +118,25 @@ class Client:
         if not (job.ended and job.status.phase == "Failed"):
             raise InputError(f"only a failed job can be retried, and {describe(job)}")
         return self._change(job, {"retry": job.spec.get("retry", 0) + 1})
+
+    def rewind(self, job: JobRef, step: int, *, hold: bool = False) -> JobInfo:
+        """Suspends the job, takes its output back to a kept step, and lets it go on.
+
+        With `hold`, or if it was suspended, it stays so. This needs access to the output.
+        """
+        job = self.get(job)
+        if job.status.phase == "Succeeded":
+            raise InputError(
+                f"{job} has succeeded, and cannot run again. Delete it, rewind its output "
+                f"({job.output}), and apply it anew"
+            )
+        log = keeping.open_output(job.output)
+        # The save before the stop might otherwise retire it.
+        with keeping.held(log, step):
+            retry = {"retry": job.spec.get("retry", 0) + 1} if job.ended else {}
+            stopped = self.wait(self._change(job, {"suspend": True, **retry}), "Suspended")
+            keeping.rewind(log, step)
+        return stopped if hold or job.spec.get("suspend") else self.resume(job)
 
     def scale(self, job: JobRef, nodes: int) -> JobInfo:
         return self._change(job, {"nodes": {"count": nodes}})

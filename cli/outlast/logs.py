@@ -1,7 +1,6 @@
 """`outlast logs`."""
 
 import contextlib
-import os
 import time
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Annotated, Literal
@@ -10,6 +9,7 @@ import typer
 
 from outlast.errors import JobNotFoundError
 from outlast.options import Context, Kubeconfig, Namespace
+from outlast.targets import Target, is_output
 from outlast_api.errors import InputError
 from outlast_api.redaction import redact
 
@@ -21,13 +21,7 @@ _POLL_SECONDS = 1.0
 
 
 def logs(
-    target: Annotated[
-        str,
-        typer.Argument(
-            metavar="NAME|OUTPUT",
-            help="A job on Kubernetes, as NAME or KIND/NAME, or any job's output.",
-        ),
-    ],
+    target: Target,
     follow: Annotated[
         bool, typer.Option("--follow", "-f", help="Go on printing new lines.")
     ] = False,
@@ -53,7 +47,7 @@ def logs(
     kubeconfig: Kubeconfig = None,
 ) -> None:
     """Print what a job's head and nodes have printed, also after they are gone."""
-    if not from_pods and _is_output(target):
+    if not from_pods and is_output(target):
         from outlast_core.output.logs import Choice
 
         lines = _stored(target, follow, Choice(node, role, attempt, rank), tail)
@@ -79,14 +73,6 @@ def logs(
         typer.echo(
             line.model_dump_json(exclude_none=True) if as_json else line.readable(timestamps)
         )
-
-
-def _is_output(target: str) -> bool:
-    from outlast.job_info import kind_named
-
-    if "/" in target:
-        return not kind_named(target.rpartition("/")[0])
-    return target.startswith(".") or os.path.isdir(os.path.join(target, "log"))
 
 
 def _stored(output: str, follow: bool, choice: Choice, tail: int | None) -> Iterator[LogLine]:

@@ -5,6 +5,7 @@ import sys
 import typer
 
 from outlast.accept import accept
+from outlast.checkpoints import checkpoints
 from outlast.errors import exit_status
 from outlast.export import export
 from outlast.generate import generate
@@ -14,6 +15,8 @@ from outlast.plan import plan
 from outlast.prepare import prepare
 from outlast.preview import preview
 from outlast.report import report
+from outlast.requests import profile, save
+from outlast.rewind import rewind
 from outlast.run import run
 from outlast.status import status
 from outlast.validate import validate
@@ -31,6 +34,7 @@ app = typer.Typer(
 for command in (
     *(run, validate, plan, accept),
     *(status, wait, logs, history, report),
+    *(checkpoints, save, rewind, profile),
     *(prepare, preview, export, generate),
 ):
     app.command()(command)

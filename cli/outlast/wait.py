@@ -1,13 +1,10 @@
 """`outlast wait`."""
 
-import re
 from typing import Annotated, Literal
 
 import typer
 
-from outlast.options import Context, Kubeconfig, Namespace
-from outlast_api.errors import InputError
-from outlast_api.quantities import DURATION_PATTERN, parse_seconds
+from outlast.options import Context, Kubeconfig, Namespace, timeout_seconds
 
 
 def wait(
@@ -29,10 +26,9 @@ def wait(
     Exits with 0 when it has, 1 if it has ended in another way, 2 for wrong input, 3 when the time
     is up, 4 if the job was deleted, and 5 if the cluster does not answer at the start.
     """
-    if timeout is not None and not re.fullmatch(DURATION_PATTERN, timeout):
-        raise InputError(f"--timeout: expected a duration such as 90s or 1h30m, not {timeout!r}")
+    seconds = None if timeout is None else timeout_seconds(timeout)
     from outlast.client import Client
     from outlast.watching import describe
 
     client = Client(namespace, context=context, kubeconfig=kubeconfig)
-    typer.echo(describe(client.wait(name, until, parse_seconds(timeout) if timeout else None)))
+    typer.echo(describe(client.wait(name, until, seconds)))

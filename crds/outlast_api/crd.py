@@ -8,7 +8,7 @@ from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue
 from pydantic_core import core_schema
 from ruamel.yaml import YAML
 
-from outlast_api.crd_field_rules import field_rules
+from outlast_api.crd_field_rules import PHASE_URI, field_rules
 from outlast_api.crd_rules import RULES
 from outlast_api.job import GROUP, KINDS, VERSION, Job, spec_type
 from outlast_api.pod_spec import CONTAINER, PodTemplate
@@ -21,7 +21,7 @@ _RULES = "x-kubernetes-validations"
 
 # The API server adds a default to every stored job at once. Helm changes the CRDs before it
 # replaces the operator, and the old one would fail each job for a field that it does not know.
-_LATER_FIELDS = {"phases", "spares", "recovery", "onLossSpike", "suspend", "retry"}
+_LATER_FIELDS = {"phases", "spares", "recovery", "onLossSpike", "suspend", "retry", "skipSteps"}
 
 # Name, type, path, and whether only `-o wide` shows it.
 _COLUMNS = [
@@ -108,6 +108,9 @@ def structural_schema(model: type[Record], with_defaults: bool) -> Schema:
             node["x-kubernetes-preserve-unknown-fields"] = node.pop("additionalProperties")
         for key in node.keys() & {"items", "additionalProperties"}:
             node[key] = convert(node[key])
+        if name == "phases":
+            source = node["items"]["properties"]["sources"]["items"]
+            source["properties"]["uri"] |= PHASE_URI
         if "properties" in node:
             node["properties"] = {
                 key: convert(part, key) for key, part in node["properties"].items()

@@ -3,7 +3,7 @@
 from outlast_api.cel import Rule, for_each, formatted, once_written, rule
 from outlast_api.data_spec import DataSpec
 from outlast_api.job import NO_TOKEN_CACHE, JobSpec
-from outlast_api.model_spec import BYTE_TOKENIZER, ModelSpec
+from outlast_api.model_spec import BYTE_TOKENIZER, CheckpointReference, ModelSpec
 from outlast_api.quantities import MAX_TOKENS, TOKEN_UNITS, TOKENS_PATTERN
 from outlast_api.schema import Record
 from outlast_api.training_spec import Schedule, TrainingSpec
@@ -12,11 +12,21 @@ from outlast_api.training_spec import Schedule, TrainingSpec
 Check = tuple[str, str, *tuple[str, ...]]
 
 
+_CONTROL = r"[\x00-\x1f]"
+_ONE_SLASH = "^[a-z][a-z0-9]+:/([^/]|$)"
+
+PHASE_URI = {
+    "pattern": "^/|://",
+    "not": {"pattern": f"{_CONTROL}|{_ONE_SLASH}|^(file|local)://([^/]|$)"},
+}
+"""`_location_checks` as patterns. In CEL, those of all phases would be over the cost budget."""
+
+
 def _location_checks(uri: str, example: str = "s3://bucket/folder") -> list[Check]:
     """Those of `Location`, and the operator's for a relative path. One speaks at a time."""
     blank = rf"{uri}.matches(r'^[\s\pZ]*$')"
-    control = rf"{uri}.matches(r'[\x00-\x1f]')"
-    one_slash = f"{uri}.matches('^[a-z][a-z0-9]+:/([^/]|$)')"
+    control = f"{uri}.matches(r'{_CONTROL}')"
+    one_slash = f"{uri}.matches('{_ONE_SLASH}')"
     local = f"({uri}.startsWith('file://') || {uri}.startsWith('local://'))"
     rooted = " || ".join(f"{uri}.startsWith('{root}')" for root in ("/", "file:///", "local:///"))
     return [
@@ -93,6 +103,7 @@ _RULES: dict[tuple[type[Record], str], list[Rule]] = {
     ],
     (JobSpec, "tokenCache"): _location(NO_TOKEN_CACHE),
     (ModelSpec, "weights"): _location(example="hf://ORG/NAME"),
+    (CheckpointReference, "output"): _location(),
     (ModelSpec, "tokenizer"): _location(BYTE_TOKENIZER),
     (DataSpec, "sources"): _sources("sources"),
     (DataSpec, "validation"): _sources("validation"),

@@ -9,20 +9,35 @@ import json
 from collections.abc import Callable
 
 from outlast_api.cel import Rule, once_written, rule
-from outlast_api.data_spec import DataSpec
+from outlast_api.crd_edit_rules import EDIT_RULES, fixed_settings
+from outlast_api.data_spec import WEIGHTED_ALIKE, DataSpec
 from outlast_api.job import (
     ONLY_FOR_PRETRAINING,
     ONLY_FOR_TUNING,
-    CheckpointSpec,
     DPOSpec,
     Job,
     NodesSpec,
     PretrainSpec,
     SFTSpec,
 )
-from outlast_api.model_spec import PRESETS, SETTINGS_OF_NEW_MODELS, JobReference, ModelSpec, Shape
+from outlast_api.model_spec import (
+    ONE_ORIGIN,
+    PRESETS,
+    SETTINGS_OF_NEW_MODELS,
+    JobReference,
+    ModelSpec,
+    Shape,
+)
+from outlast_api.recovery_spec import CheckpointSpec
 from outlast_api.schema import Record
-from outlast_api.training_spec import DPOTraining, TrainingSpec, TuningTraining
+from outlast_api.training_spec import (
+    EMPTY_PHASE,
+    PHASES_OF_DPO,
+    DPOTraining,
+    TrainingPhase,
+    TrainingSpec,
+    TuningTraining,
+)
 
 MAX_NAME_LENGTH = 63
 """A job's name is the value of a label on its pods."""
@@ -83,7 +98,7 @@ def _immutable(field: str) -> Rule:
 
 def _weighted_alike(field: str) -> Rule:
     holds = f"self.{field}.all(s, has(s.weight)) || self.{field}.all(s, !has(s.weight))"
-    return rule(holds, field, "give a weight for every source or for none")
+    return rule(f"!has(self.{field}) || {holds}", field, WEIGHTED_ALIKE)
 
 
 def _given(*fields: str) -> str:
@@ -93,11 +108,11 @@ def _given(*fields: str) -> str:
 
 def _comes_with_weights(name: str) -> Rule:
     field = ModelSpec.model_fields[name]
-    holds = f"!(has(self.weights) || has(self.fromJob)) || self.{field.alias} == {field.default:f}"
+    holds = f"has(self.preset) || has(self.shape) || self.{field.alias} == {field.default:f}"
     return rule(holds, str(field.alias), "comes with the weights; remove it")
 
 
-_FIXED = [*map(_immutable, ["model", "data", "training", "output"])]
+_FIXED = [*map(_immutable, ["model", "data", "output"])]
 _LENGTHS = _given("tokens", "steps", "epochs")
 _AT_MOST_ONE_LENGTH = rule(f"{_LENGTHS} <= 1", "", "give at most one of tokens, steps and epochs")
 _TUNING_RULES = [
@@ -111,6 +126,12 @@ _TUNING_RULES = [
             f"textField: {ONLY_FOR_PRETRAINING}",
         )
         for key in ("sources", "validation")
+    ),
+    rule(
+        "!has(self.training.phases) || self.training.phases.all(p, "
+        "!has(p.sources) || p.sources.all(s, s.textField == 'text'))",
+        "training.phases",
+        f"textField: {ONLY_FOR_PRETRAINING}",
     ),
 ]
 
@@ -131,6 +152,7 @@ RULES: dict[type[Record], list[Rule]] = {
             ),
             unchanged="true",  # neither the name nor the model can change
         ),
+        *EDIT_RULES,
     ],
     PretrainSpec: [
         *_FIXED,
@@ -141,9 +163,9 @@ RULES: dict[type[Record], list[Rule]] = {
     DPOSpec: _TUNING_RULES,
     ModelSpec: [
         rule(
-            f"{_given('preset', 'shape', 'weights', 'fromJob')} == 1",
+            f"{_given('preset', 'shape', 'weights', 'fromJob', 'fromCheckpoint')} == 1",
             "",
-            "give exactly one of preset, shape, weights and fromJob",
+            ONE_ORIGIN,
         ),
         *map(_comes_with_weights, SETTINGS_OF_NEW_MODELS),
     ],
@@ -168,9 +190,29 @@ RULES: dict[type[Record], list[Rule]] = {
         ),
     ],
     DataSpec: [_weighted_alike("sources"), _weighted_alike("validation")],
-    TrainingSpec: [rule(f"{_LENGTHS} == 1", "", "give exactly one of tokens, steps and epochs")],
-    TuningTraining: [_AT_MOST_ONE_LENGTH],
-    DPOTraining: [_AT_MOST_ONE_LENGTH],
+    TrainingSpec: [
+        rule(f"{_LENGTHS} == 1", "", "give exactly one of tokens, steps and epochs"),
+        *fixed_settings(),
+    ],
+    TuningTraining: [_AT_MOST_ONE_LENGTH, *fixed_settings()],
+    DPOTraining: [
+        _AT_MOST_ONE_LENGTH,
+        *fixed_settings("beta"),
+        rule(
+            "!has(self.phases) || self.phases.all(p, !has(p.sources) && !has(p.globalBatchSize))",
+            "phases",
+            PHASES_OF_DPO,
+        ),
+    ],
+    TrainingPhase: [
+        rule(
+            "has(self.learningRate) || has(self.globalBatchSize) || has(self.sources) "
+            "|| self.?skipSteps.orValue(0) > 0",
+            "",
+            EMPTY_PHASE,
+        ),
+        _weighted_alike("sources"),
+    ],
     NodesSpec: [
         rule(
             "self.min <= self.count", "min", "%d is more than count (%d)", "self.min", "self.count"

@@ -7,6 +7,7 @@ from pydantic import Field, StrictBool, model_validator
 from outlast_api.schema import Count, Location, Number, Section, Text, field_error
 
 MAX_SOURCES = 256
+WEIGHTED_ALIKE = "give a weight for every source or for none"
 
 
 class Source(Section):
@@ -22,6 +23,12 @@ class Source(Section):
     for none. Default: by size."""
     text_field: Text = "text"
     """PretrainJob only. The key or column that holds a document, in JSON lines and Parquet."""
+
+
+def check_weights(key: str, sources: list[Source]) -> None:
+    bare = [index for index, source in enumerate(sources) if source.weight is None]
+    if 0 < len(bare) < len(sources):
+        raise field_error(f"{key}[{bare[0]}].weight", WEIGHTED_ALIKE)
 
 
 class DataSpec(Section):
@@ -40,12 +47,9 @@ class DataSpec(Section):
     @model_validator(mode="after")
     def _check_sources(self) -> Self:
         for key, sources in ("sources", self.sources), ("validation", self.validation):
-            weighted = any(source.weight for source in sources)
+            check_weights(key, sources)
             names = [source.name for source in sources]
             for index, source in enumerate(sources):
-                if weighted and source.weight is None:
-                    message = "give a weight for every source or for none"
-                    raise field_error(f"{key}[{index}].weight", message)
                 if source.name and source.name in names[:index]:
                     raise field_error(f"{key}[{index}].name", f"{source.name} is used twice")
         return self

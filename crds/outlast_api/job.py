@@ -6,10 +6,10 @@ from typing import Annotated, Any, ClassVar, Literal, Self, cast
 from pydantic import ConfigDict, Field, StrictBool, model_validator
 
 from outlast_api.architecture import Architecture
-from outlast_api.data_spec import DataSpec
+from outlast_api.data_spec import DataSpec, Source
 from outlast_api.model_spec import BYTE_TOKENIZER, JobReference, Kind, ModelSpec
 from outlast_api.pod_spec import PodsSpec
-from outlast_api.quantities import Duration
+from outlast_api.recovery_spec import CheckpointSpec, RecoverySpec, TuningRecovery
 from outlast_api.schema import (
     Count,
     Location,
@@ -40,7 +40,6 @@ ONLY_FOR_TUNING = "only an SFTJob or a DPOJob takes this; remove it"
 Recompute = Literal["none", "selective", "full"]
 ZeroStage = Literal[1, 2, 3]
 MAX_INTERLEAVE = 8
-SpikeAnswer = Literal["rollBack", "replay", "alert"]
 Seconds = Annotated[Natural, Field(le=10**9)]
 
 
@@ -93,38 +92,13 @@ class ParallelismSpec(Section):
     """Activations to compute again in the backward pass: none, the norms' and SwiGLU's, or all."""
 
 
-class CheckpointSpec(Section):
-    """When checkpoints are saved and how many stay."""
-
-    max_interval: Duration = "5m"
-    """The longest time between two checkpoints. Frequent failures make it shorter."""
-    keep: Count = 3
-    """Newest checkpoints to keep, beside a few older ones that thin out with age."""
-
-
-class RecoverySpec(Section):
-    """What the job does about faults by itself."""
-
-    on_loss_spike: SpikeAnswer = "rollBack"
-    """rollBack replays a lasting spike, and skips its batches if it returns. replay goes on
-    through one that returns. alert only reports it."""
-
-
-class TuningRecovery(RecoverySpec):
-    """What the job does about faults by itself."""
-
-    on_loss_spike: SpikeAnswer = "replay"
-    """replay takes the steps of a lasting spike again, and goes on through one that returns, so
-    no sample is left out. rollBack skips its batches then. alert only reports it."""
-
-
 class JobSpec(Section):
     """What all kinds share."""
 
     objective: ClassVar[Objective]
 
     model: ModelSpec
-    """The model to train. Give exactly one of preset, shape, weights and fromJob."""
+    """The model. Give exactly one of preset, shape, weights, fromJob and fromCheckpoint."""
     data: DataSpec
     """What the model trains on."""
     training: TrainingSpec
@@ -169,11 +143,20 @@ class JobSpec(Section):
             yield "spec.tokenCache", str(self.token_cache)
         if self.model.weights:
             yield "spec.model.weights", self.model.weights
+        if self.model.from_checkpoint:
+            yield "spec.model.fromCheckpoint.output", self.model.from_checkpoint.output
         if self.model.tokenizer not in (None, BYTE_TOKENIZER):
             yield "spec.model.tokenizer", str(self.model.tokenizer)
-        for key, sources in ("sources", self.data.sources), ("validation", self.data.validation):
-            for index, source in enumerate(sources):
-                yield f"spec.data.{key}[{index}].uri", source.uri
+        for path, source in self.all_sources():
+            yield f"spec.{path}.uri", source.uri
+
+    def all_sources(self) -> Iterator[tuple[str, Source]]:
+        """Each after its field below `spec`."""
+        lists = {"data.sources": self.data.sources, "data.validation": self.data.validation}
+        for number, phase in enumerate(self.training.phases):
+            lists[f"training.phases[{number}].sources"] = phase.sources or []
+        for path, sources in lists.items():
+            yield from ((f"{path}[{index}]", source) for index, source in enumerate(sources))
 
     def sizes_split_by_tp(self, model: Architecture | None = None) -> dict[str, int]:
         """The sizes that the tensor parallel degree must divide, by field name."""
@@ -212,7 +195,7 @@ class JobSpec(Section):
 
 
 class PretrainSpec(JobSpec):
-    """What to train. model, data and training define the result; the rest may change."""
+    """What to train. model, data and training define the result, so only later steps may change."""
 
     objective: ClassVar[Objective] = "pretrain"
 
@@ -235,21 +218,20 @@ class TuningSpec(JobSpec):
     def _check_kind(self) -> Self:
         if self.data.mask_between_documents:
             raise field_error("data.maskBetweenDocuments", ONLY_FOR_PRETRAINING)
-        for key, sources in ("sources", self.data.sources), ("validation", self.data.validation):
-            for index, source in enumerate(sources):
-                if source.text_field != "text":
-                    raise field_error(f"data.{key}[{index}].textField", ONLY_FOR_PRETRAINING)
+        for path, source in self.all_sources():
+            if source.text_field != "text":
+                raise field_error(f"{path}.textField", ONLY_FOR_PRETRAINING)
         return self
 
 
 class SFTSpec(TuningSpec):
-    """What to train. model, data and training define the result; the rest may change."""
+    """What to train. model, data and training define the result, so only later steps may change."""
 
     objective: ClassVar[Objective] = "sft"
 
 
 class DPOSpec(TuningSpec):
-    """What to train. model, data and training define the result; the rest may change."""
+    """What to train. model, data and training define the result, so only later steps may change."""
 
     objective: ClassVar[Objective] = "dpo"
 

@@ -116,28 +116,40 @@ def _is_outlast_job(document: Any) -> bool:
 
 def _anchor(spec: JobSpec, folder: str) -> JobSpec:
     data = {
-        key: [
-            _anchor_source(source, folder, f"spec.data.{key}[{index}].uri")
-            for index, source in enumerate(getattr(spec.data, key))
-        ]
+        key: _anchor_sources(getattr(spec.data, key), folder, f"spec.data.{key}")
         for key in ("sources", "validation")
     }
+    phases = list(spec.training.phases)
+    for number, phase in enumerate(phases):
+        if phase.sources:
+            field = f"spec.training.phases[{number}].sources"
+            sources = _anchor_sources(phase.sources, folder, field)
+            phases[number] = phase.model_copy(update={"sources": sources})
     tokenizer, weights = spec.model.tokenizer, spec.model.weights
     if tokenizer and tokenizer != BYTE_TOKENIZER:
         tokenizer = _absolute(tokenizer, folder, "spec.model.tokenizer")
     if weights:
         weights = _absolute(weights, folder, "spec.model.weights")
+    model: dict[str, object] = {"tokenizer": tokenizer, "weights": weights}
+    if parent := spec.model.from_checkpoint:
+        output = _absolute(parent.output, folder, "spec.model.fromCheckpoint.output")
+        model["from_checkpoint"] = parent.model_copy(update={"output": output})
     cache = spec.token_cache
     if cache and cache != NO_TOKEN_CACHE:
         cache = _absolute(cache, folder, "spec.tokenCache")
     return spec.model_copy(
         update={
             "token_cache": cache,
-            "model": spec.model.model_copy(update={"tokenizer": tokenizer, "weights": weights}),
+            "model": spec.model.model_copy(update=model),
             "data": spec.data.model_copy(update=data),
+            "training": spec.training.model_copy(update={"phases": phases}),
             "output": _absolute(spec.output, folder, "spec.output"),
         }
     )
+
+
+def _anchor_sources(sources: list[Source], folder: str, field: str) -> list[Source]:
+    return [_anchor_source(each, folder, f"{field}[{n}].uri") for n, each in enumerate(sources)]
 
 
 def _anchor_source(source: Source, folder: str, field: str) -> Source:

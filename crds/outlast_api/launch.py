@@ -53,6 +53,9 @@ class HeadSettings(Settings):
     checkpoint_seen: int | None = None
     """A checkpoint's step that the job has reported. If the output then holds no checkpoint,
     the job fails rather than start again from step 0."""
+    edited_at_step: int | None = None
+    """The step that the job showed when its spec was changed. An edit of later steps stands even
+    if the job has passed them since: it takes them again."""
     parent_output: str | None = None
     """The output of the job that `model.fromJob` names."""
     nodes_since: float | None = None

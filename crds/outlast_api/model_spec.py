@@ -93,11 +93,21 @@ class JobReference(Section):
         return f"{self.kind} {self.name}"
 
 
+class CheckpointReference(Section):
+    """A checkpoint in another job's output. `outlast checkpoints` lists them."""
+
+    output: Location
+    """That job's output. A relative path starts at the job file's folder."""
+    step: Annotated[Count, Field(le=10**9)]
+    """The checkpoint's step."""
+
+
+ONE_ORIGIN = "give exactly one of preset, shape, weights, fromJob and fromCheckpoint"
 SETTINGS_OF_NEW_MODELS = ("rope_base", "norm_epsilon", "init_std")
 
 
 class ModelSpec(Section):
-    """The model to train. Give exactly one of preset, shape, weights and fromJob."""
+    """The model. Give exactly one of preset, shape, weights, fromJob and fromCheckpoint."""
 
     preset: PresetName | None = None
     """A named shape, with random weights. The DeepSeek presets also bring their batch size and
@@ -109,6 +119,8 @@ class ModelSpec(Section):
     checkpoint. A relative path starts at the job file's folder."""
     from_job: JobReference | None = None
     """A job whose finished model to start from. This job waits until that one has succeeded."""
+    from_checkpoint: CheckpointReference | None = None
+    """A checkpoint to branch from, with its optimizer state, step count and data position."""
     tokenizer: Location | None = None
     """A tokenizer.json, a folder that holds one, or `bytes`, which needs no file. Default: that
     of the weights; without weights, `bytes` for text and none for token shards."""
@@ -126,8 +138,9 @@ class ModelSpec(Section):
 
     @model_validator(mode="after")
     def _check_one_origin(self) -> Self:
-        if [self.preset, self.shape, self.weights, self.from_job].count(None) != 3:
-            raise ValueError("give exactly one of preset, shape, weights and fromJob")
+        origins = self.preset, self.shape, self.weights, self.from_job, self.from_checkpoint
+        if len(origins) - origins.count(None) != 1:
+            raise ValueError(ONE_ORIGIN)
         for name in () if self.is_new else SETTINGS_OF_NEW_MODELS:
             field = type(self).model_fields[name]
             if getattr(self, name) != field.default:
@@ -137,7 +150,7 @@ class ModelSpec(Section):
     @property
     def is_new(self) -> bool:
         """Whether the weights start at random. Only then does the spec hold the model's sizes."""
-        return self.weights is None and self.from_job is None
+        return bool(self.preset or self.shape)
 
     @property
     def as_preset(self) -> Preset:

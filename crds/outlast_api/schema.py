@@ -1,12 +1,17 @@
 """Base classes of everything that is written as JSON or YAML."""
 
 import difflib
+import gc
 import re
-from typing import Annotated, Any
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Annotated, Any, Self
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 from pydantic.alias_generators import to_camel
 from pydantic_core import PydanticCustomError
+
+_LONG_JSON_BYTES = 4 * 2**20
 
 # Strict, so that `steps: true` is an error here as it is in Kubernetes.
 Count = Annotated[int, Field(strict=True, ge=1)]
@@ -39,6 +44,24 @@ NotBoolean = BeforeValidator(_refuse_booleans)
 Location = Annotated[Text, AfterValidator(_check_location)]
 
 
+@contextmanager
+def parsing(size: int) -> Iterator[None]:
+    """A long list of shards makes no garbage, and looking for some would double its time."""
+    if size < _LONG_JSON_BYTES or not gc.isenabled():
+        yield
+        return
+    gc.disable()
+    try:
+        yield
+    finally:
+        # Straight to the oldest generation, unless this process keeps its objects frozen.
+        keeps_frozen = gc.get_freeze_count()
+        gc.freeze()
+        if not keeps_frozen:
+            gc.unfreeze()
+        gc.enable()
+
+
 class Record(BaseModel):
     """An immutable value with snake_case attributes and camelCase keys."""
 
@@ -50,6 +73,11 @@ class Record(BaseModel):
         use_attribute_docstrings=True,
         defer_build=True,
     )
+
+    @classmethod
+    def model_validate_json(cls, json_data: str | bytes | bytearray, **options: Any) -> Self:
+        with parsing(len(json_data)):
+            return super().model_validate_json(json_data, **options)
 
 
 class Section(Record):

@@ -72,6 +72,8 @@ class Ledger(Record):
     """A digest of what the job's pods are made from."""
     defaults: PodsSpec = PodsSpec.model_construct()
     """The chart's defaults when this revision began."""
+    edited_at_step: int | None = None
+    """The job's step when its spec changed, until a head has taken the change up."""
     next_pod: int = 0
     """The number in the name of the next pod."""
     lost: list[str] = []

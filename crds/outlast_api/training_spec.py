@@ -5,10 +5,15 @@ from typing import Annotated, ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
 
+from outlast_api.data_spec import MAX_SOURCES, Source, check_weights
 from outlast_api.quantities import Tokens
 from outlast_api.schema import Count, Natural, Number, Section, field_error
 
 MAX_BATCH_SIZE = 1_048_576
+EMPTY_PHASE = "give at least one of learningRate, globalBatchSize, sources and skipSteps"
+PHASES_OF_DPO = (
+    "a DPOJob's phases take only learningRate and skipSteps, since its reference is stored by batch"
+)
 
 Objective = Literal["pretrain", "sft", "dpo"]
 SAMPLE_NAMES: dict[Objective, str] = {
@@ -69,12 +74,27 @@ class Optimizer(Section):
 
 
 class TrainingPhase(Section):
-    """A change to the run from one step on."""
+    """A change to the run from one step on. What it leaves out stays as it was."""
 
     from_step: Annotated[Count, Field(le=10**9)]
     """The first step that it changes."""
-    skip_steps: Annotated[Count, Field(le=10**9)]
+    learning_rate: Annotated[Number, Field(gt=0)] | None = None
+    """The new peak learning rate. The schedule still scales it."""
+    global_batch_size: Annotated[Count, Field(le=MAX_BATCH_SIZE)] | None = None
+    """The new batch size. A length in tokens or epochs then takes another number of steps. Not
+    for DPOJob."""
+    sources: Annotated[list[Source], Field(min_length=1, max_length=MAX_SOURCES)] | None = None
+    """The whole new mix. A source that the job has read before, by its uri and textField, goes on
+    where it was. Not for DPOJob."""
+    skip_steps: Annotated[Natural, Field(le=10**9)] = 0
     """Batches to pass over: fromStep trains on the batch that would have come this much later."""
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if not (self.learning_rate or self.global_batch_size or self.sources or self.skip_steps):
+            raise ValueError(EMPTY_PHASE)
+        check_weights("sources", self.sources or [])
+        return self
 
 
 class TrainingSpec(Section):
@@ -103,7 +123,8 @@ class TrainingSpec(Section):
     seed: Annotated[Natural, Field(le=2**53)] = 0
     """Decides the initial weights and the sample order."""
     phases: Annotated[list[TrainingPhase], Field(max_length=1024)] = []
-    """Changes from a step on. Repeats a run that skipped batches after a loss spike."""
+    """Changes from a step on. One that starts after the current step may be added or edited while
+    the job runs."""
     validation_every: Count | None = None
     """Steps between two measurements of the validation loss; the last step has one too.
     Default: a tenth of the run, and at most 1000."""
@@ -149,3 +170,10 @@ class DPOTraining(TuningTraining):
 
     beta: Annotated[Number, Field(gt=0)] = 0.1
     """The scale of DPO's reward. A larger one keeps the model nearer to its starting weights."""
+
+    @model_validator(mode="after")
+    def _check_phases(self) -> Self:
+        for number, phase in enumerate(self.phases):
+            if phase.sources or phase.global_batch_size:
+                raise field_error(f"phases[{number}]", PHASES_OF_DPO)
+        return self

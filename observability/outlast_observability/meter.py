@@ -12,7 +12,12 @@ from outlast_observability.metrics import PEAK_SECONDS, RECENT_STEPS
 
 
 def source_names(data: PreparedData) -> list[str]:
-    return [source.name or f"sources[{index}]" for index, source in enumerate(data.sources)]
+    """A phase may give a new source the name of one that it replaces."""
+    names: list[str] = []
+    for index, source in enumerate(data.sources):
+        name = source.name or f"sources[{index}]"
+        names.append(f"{name}[{index}]" if name in names else name)
+    return names
 
 
 class Peaks(NamedTuple):

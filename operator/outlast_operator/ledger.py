@@ -37,6 +37,17 @@ def with_revision(
     return ledger.model_copy(update=fresh | placement | FORGIVEN)
 
 
+def with_edit(ledger: Ledger, stored: JobStatus, seen: Observation) -> Ledger:
+    """The API server has judged an edit by the stored step, and the job goes on until it stops."""
+    step = ledger.edited_at_step
+    heads = {pod.revision for pod in seen.pods if pod.role == "head"}
+    if ledger.revision != stored.ledger.revision:
+        step = step or stored.step or None
+    elif seen.in_charge and heads == {ledger.revision}:
+        step = None
+    return ledger.model_copy(update={"edited_at_step": step})
+
+
 def with_needs(ledger: Ledger, stored: JobStatus, seen: Observation, minimum: int) -> Ledger:
     """What only a head can find out, and must not be forgotten between two heads."""
     needed = ledger.nodes_needed

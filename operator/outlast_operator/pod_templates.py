@@ -89,6 +89,8 @@ class PodFactory:
             settings = {"job": job, "namespace": identity.namespace}
             if self.status.checkpoint_step is not None:
                 settings["checkpoint_seen"] = str(self.status.checkpoint_step)
+            if self.ledger.edited_at_step:
+                settings["edited_at_step"] = str(self.ledger.edited_at_step)
             if self.ledger.active_since:
                 settings["nodes_since"] = str(self.ledger.active_since.timestamp())
             if self.status.parent_output:

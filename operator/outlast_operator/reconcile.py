@@ -120,7 +120,7 @@ def _steer(seen: Observation, stored: JobStatus, settings: OperatorSettings) -> 
         elif not job.spec.suspend:
             return Decision(job_status.in_phase(status, *outcome, outcome.cause, seen))
 
-    book = ledger.with_needs(book, stored, seen, job.spec.nodes.min)
+    book = ledger.with_needs(ledger.with_edit(book, stored, seen), stored, seen, job.spec.nodes.min)
     book = staffing.with_gang(status.model_copy(update={"ledger": book}), seen, job)
     seen, book = _judged(seen, status, book)
     current = [pod for pod in seen.pods if pod.revision == book.revision]

@@ -27,7 +27,7 @@ def test_tp_need_not_divide_the_length_of_packed_rows():
 @pytest.mark.parametrize(
     ("kind", "change", "message"),
     [
-        ("SFTJob", "model.preset=tiny", "model: give exactly one of preset, shape, weights and"),
+        ("SFTJob", "model.preset=tiny", "model: give exactly one of preset, shape, weights, f"),
         ("SFTJob", "model={fromJob: {name: a}}", "model.fromJob.kind: is required"),
         ("SFTJob", "model={fromJob: {kind: Job, name: a}}", "model.fromJob.kind: should be 'Pre"),
         ("SFTJob", "model.ropeBase=500000", "model.ropeBase: comes with the weights"),

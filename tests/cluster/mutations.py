@@ -50,6 +50,7 @@ def _base(kind, path, random):
         "shape": SHAPE,
         "weights": "hf://org/name",
         "fromJob": {"kind": kind, "name": "parent"},
+        "fromCheckpoint": {"output": "s3://runs/parent", "step": 8},
     }
     lengths = {"tokens": "2M", "steps": 100, "epochs": 1}
     origin, length = (
@@ -57,6 +58,7 @@ def _base(kind, path, random):
         for keys in (origins, lengths)
     )
     sources = [{"name": name, "uri": f"s3://{name}", "weight": 1} for name in ("en", "zh")]
+    mix = {} if kind == "DPOJob" else {"sources": copy.deepcopy(sources)}
     template = container(env=[{"name": "A"}], volumeMounts=[{"name": "a", "mountPath": "/a"}])
     template["spec"]["volumes"] = [{"name": "a"}]
     resource = job(
@@ -66,7 +68,7 @@ def _base(kind, path, random):
         training={
             "steps": None,
             length: lengths[length],
-            "phases": [{"fromStep": 2, "skipSteps": 1}],
+            "phases": [{"fromStep": 2, "skipSteps": 1, **mix}],
             "schedule": {"decayPoints": [{"at": 0.8, "factor": 0.3}, {"at": 0.9, "factor": 0.1}]},
         },
         nodes={"count": 4},

@@ -58,6 +58,11 @@ WRONG_IN_THE_SAME_WORDS = {
     "drops out of order": {
         "training": {"schedule": {"decayPoints": [{"at": at, "factor": 0.1} for at in (0.9, 0.8)]}}
     },
+    "an empty phase": {"training": {"phases": [{"fromStep": 2}]}},
+    "a phase of DPO": {
+        "kind": "DPOJob",
+        "training": {"phases": [{"fromStep": 2, "globalBatchSize": 2}]},
+    },
     "its own parent": {
         "model": {"preset": None, "fromJob": {"kind": "PretrainJob", "name": "demo"}}
     },

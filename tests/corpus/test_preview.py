@@ -51,7 +51,7 @@ def test_a_chain_is_previewed_before_it_has_run_and_nothing_is_written(tmp_path)
     assert found["reasons"] == data.dropped
 
     refused = CliRunner().invoke(app, ["preview", path, "--job=pretrainjob"])
-    assert "nothing to preview" in str(refused.exception)
+    assert "give --step N" in str(refused.exception)
 
 
 def test_a_sample_past_the_models_context_is_remarked_on(tmp_path):

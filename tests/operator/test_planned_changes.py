@@ -3,7 +3,7 @@
 import pytest
 
 from outlast_operator.nodes import TERMINATION_TAINTS
-from tests.operator.world import World
+from tests.operator.world import World, environment
 
 
 @pytest.fixture
@@ -106,3 +106,25 @@ def test_a_pod_that_dies_on_a_node_with_notice_is_not_the_jobs_failure(world):
     world.taint_node_of(name)
     world.end(name, 1)
     assert (world.run().status.ledger.failures, world.view().lost) == (0, [name])
+
+
+def test_the_head_of_an_edit_is_told_the_step_at_which_it_was_accepted(world):
+    def told():
+        (head,) = world.named("head")
+        return environment(world.pods[head]).get("OUTLAST_EDITED_AT_STEP")
+
+    def add_phase(step):
+        training = world.resource["spec"]["training"]
+        world.edit(training=training | {"phases": [{"fromStep": step, "skipSteps": 1}]})
+
+    assert told() is None
+    add_phase(12)
+    world.say("Running", "Stopping", step=15)
+    world.settle().report = None
+    world.edit(checkpoint={"keep": 5})
+    assert (world.run().status.step, told()) == (15, "10")
+    world.train(step=20)
+    add_phase(30)
+    world.report = None
+    world.run()
+    assert told() == "20"

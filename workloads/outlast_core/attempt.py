@@ -41,6 +41,16 @@ class InMemory(Record):
     """What peers demand."""
 
 
+class KeptSteps(Record):
+    """The steps that must each get a checkpoint, whatever the clock says."""
+
+    every: int | None = None
+    named: list[int] = []
+
+    def __contains__(self, step: int) -> bool:
+        return step in self.named or bool(step and self.every and step % self.every == 0)
+
+
 class Attempt(Record):
     """One stretch of training, in one layout."""
 
@@ -55,6 +65,7 @@ class Attempt(Record):
     """Of the steps before this attempt, to judge its first ones by."""
     scratch: Path | None = None
     """A folder of this node and this job that outlives the attempt."""
+    kept_steps: KeptSteps = KeptSteps.model_construct()
 
 
 StepPhase = Literal["data", "passes", "reduce", "snapshot", "update", "validation"]
@@ -161,7 +172,7 @@ class Host(Protocol):
     def snapshot_path(self, last: bool) -> Path:
         """A file in shared memory that this rank may overwrite. The same few come back.
 
-        Only for the last snapshot may this wait until one is free.
+        Only for the last snapshot, or that of a kept step, may this wait until one is free.
         """
 
     def snapshot_done(self, piece: SnapshotPiece) -> None:

@@ -4,7 +4,7 @@ import os
 import shutil
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
 
@@ -108,6 +108,21 @@ def copy_within(source: str, target: str) -> None:
     fs, path = locate(source)
     with reaching(target):
         fs.cp_file(path, locate(target)[1])
+
+
+def in_one_store(uri: str, other: str) -> bool:
+    """Whether `copy_within` may be tried."""
+    return not is_local(uri) and uri.partition("://")[0] == other.partition("://")[0]
+
+
+def copy(source: str, target: str) -> None:
+    if in_one_store(source, target):
+        # Not every store copies, or copies between buckets.
+        with suppress(StoreUnavailableError):
+            return copy_within(source, target)
+    fs, path = locate(source)
+    with reaching(source), fs.open(path, "rb") as original, writing(target) as duplicate:
+        return shutil.copyfileobj(original, duplicate, _PART_BYTES)
 
 
 def create(uri: str, content: bytes) -> bool:

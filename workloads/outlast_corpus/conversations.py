@@ -1,7 +1,7 @@
 """Prepares the conversations of an SFTJob, or the pairs of a DPOJob."""
 
 from collections import Counter
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Iterable, Iterator
 from contextlib import closing
 from functools import partial
 
@@ -20,6 +20,7 @@ from outlast_core.data.chat.stored import STORED_TYPE, stored_form
 from outlast_core.data.chat.unread import unread_remark
 from outlast_core.data.prepared import Part, PreparedData, PreparedSource, Tally
 from outlast_core.planning.resolve import resolve_model
+from outlast_core.planning.source_keys import Named
 from outlast_core.weights.pinning import Pinned
 from outlast_corpus.encoding import Encoded
 from outlast_corpus.job_tokenizer import (
@@ -48,35 +49,47 @@ def prepare_conversations(spec: JobSpec, progress: Progress, origin: Pinned | No
         resolve_model(spec, tokenizer.info.size, origin)
         contents = tokenizer.files(encoder.settings.as_config())
         check_room_for_tokenizer(contents, spec.output)
-        reader = Reader(
-            [_REVISION, spec.objective, length, encoder.stop_ids],
-            partial(read_entries, layout=_LAYOUTS[spec.objective]),
-            chunks,
-        )
-        digest = files.new_hash(b"".join(contents.values())).hexdigest()
-        jobs = [split_into_parts(s.path, s.listing.texts, reader, digest) for s in sources]
-        every_job = [job for group in jobs for job in group]
-        cache = TokenCache.of(spec, tokenizer)
-        parts = tokenise(every_job, partial(_encode, encoder, length), spec.output, cache, progress)
-    prepared = [
-        _finish(source, {job.record: parts[job.name] for job in group}, progress)
-        for source, group in zip(sources, jobs, strict=True)
-    ]
+        prepared, reused = encode_sources(sources, spec, encoder, progress)
     data = PreparedData(
         sequence_length=length,
         tokenizer=tokenizer.info.model_copy(update={"stop_ids": encoder.stop_ids}),
         tokenizer_digests=write_tokenizer(contents, spec.output),
         sources=prepared[: len(spec.data.sources)],
         validation=prepared[len(spec.data.sources) :],
-        reused_tokens=reused_tokens(parts),
+        reused_tokens=reused,
     )
     progress(f"The data has {data.samples:,} training {SAMPLE_NAMES[spec.objective]}")
     return data
 
 
-def list_conversations(spec: JobSpec, progress: Progress) -> list[Listed]:
+def encode_sources(
+    sources: list[Listed], spec: JobSpec, encoder: ChatEncoder, progress: Progress
+) -> tuple[list[PreparedSource], int]:
+    """With the number of tokens that were copied from other jobs."""
+    length = spec.data.sequence_length
+    reader = Reader(
+        [_REVISION, spec.objective, length, encoder.stop_ids],
+        partial(read_entries, layout=_LAYOUTS[spec.objective]),
+        chunks,
+    )
+    contents = encoder.tokenizer.files(encoder.settings.as_config())
+    digest = files.new_hash(b"".join(contents.values())).hexdigest()
+    jobs = [split_into_parts(s.path, s.listing.texts, reader, digest) for s in sources]
+    every_job = [job for group in jobs for job in group]
+    cache = TokenCache.of(spec, encoder.tokenizer)
+    parts = tokenise(every_job, partial(_encode, encoder, length), spec.output, cache, progress)
+    prepared = [
+        _finish(source, {job.record: parts[job.name] for job in group}, progress)
+        for source, group in zip(sources, jobs, strict=True)
+    ]
+    return prepared, reused_tokens(parts)
+
+
+def list_conversations(
+    spec: JobSpec, progress: Progress, wanted: Iterable[Named] | None = None
+) -> list[Listed]:
     """Finds an empty source or wrong fields before time is spent on other sources."""
-    sources = list_sources(spec, progress)
+    sources = list_sources(spec, progress, wanted)
     for source in sources:
         with files.first_reading(f"{source.path}.uri"):
             for uri in (*source.listing.texts, *(f"{s}.bin" for s in source.listing.shards)):

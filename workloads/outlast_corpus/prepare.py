@@ -24,7 +24,7 @@ from outlast_corpus.job_tokenizer import (
     write_tokenizer,
 )
 from outlast_corpus.parts import split_into_parts, text_reader
-from outlast_corpus.sources import Progress, list_sources
+from outlast_corpus.sources import Listed, Progress, list_sources
 from outlast_corpus.token_cache import TokenCache
 from outlast_corpus.tokenise import reused_tokens, tokenise
 from outlast_corpus.user_shards import ShardChecker
@@ -67,27 +67,18 @@ def prepare_data(spec: JobSpec, progress: Progress, origin: Pinned | None = None
     if spec.objective != "pretrain":
         return prepare_conversations(spec, progress, origin)
     length = spec.data.sequence_length
-    drafts = [_Draft(*listed) for listed in list_sources(spec, progress)]
-    texts = [draft for draft in drafts if draft.listing.texts]
-    given = [draft for draft in drafts if draft.listing.shards]
+    listed = list_sources(spec, progress)
+    texts = any(each.listing.texts for each in listed)
+    given = any(each.listing.shards for each in listed)
     inherited = inherited_from(origin)
     if inherited and (texts or spec.model.tokenizer or inherited.has_tokenizer):
         tokenizer, tokenizer_files = _inherited_tokenizer(spec.model, inherited)
     else:
-        tokenizer = _choose_tokenizer(spec.model, bool(texts), bool(given))
+        tokenizer = _choose_tokenizer(spec.model, texts, given)
         tokenizer_files = tokenizer.files() if tokenizer else {}
     model = resolve_model(spec, tokenizer.info.size if tokenizer else 0, origin)
-    checker = ShardChecker(model.vocab_size)
     check_room_for_tokenizer(tokenizer_files, spec.output)
-    for draft in texts:
-        _check_first_document(draft, length)
-    for draft in given:
-        progress(f"Checking {len(draft.listing.shards):,} token shards of {draft.source.uri}")
-        with files.first_reading(f"{draft.path}.uri"):
-            draft.shards = checker.check(draft.listing.shards)
-        draft.finish(length)
-    parts = _tokenise_texts(texts, tokenizer, spec, progress) if tokenizer and texts else {}
-    sources = [draft.finish(length) for draft in drafts]
+    sources, reused = prepare_listed(listed, spec, tokenizer, model.vocab_size, progress)
     data = PreparedData(
         sequence_length=length,
         mask_between_documents=spec.data.mask_between_documents,
@@ -95,10 +86,37 @@ def prepare_data(spec: JobSpec, progress: Progress, origin: Pinned | None = None
         tokenizer_digests=write_tokenizer(tokenizer_files, spec.output),
         sources=sources[: len(spec.data.sources)],
         validation=sources[len(spec.data.sources) :],
-        reused_tokens=reused_tokens(parts),
+        reused_tokens=reused,
     )
     progress(f"The data has {data.samples:,} training samples of {length:,} tokens")
     return data
+
+
+def prepare_listed(
+    listed: list[Listed],
+    spec: JobSpec,
+    tokenizer: JobTokenizer | None,
+    vocab_size: int,
+    progress: Progress,
+) -> tuple[list[PreparedSource], int]:
+    """A PretrainJob's sources, with the number of tokens that were copied from other jobs."""
+    length, checker = spec.data.sequence_length, ShardChecker(vocab_size)
+    drafts = [_Draft(*each) for each in listed]
+    texts = [draft for draft in drafts if draft.listing.texts]
+    for draft in texts:
+        if not tokenizer:
+            raise InputError(
+                f"{draft.path}.uri: {draft.source.uri} is text, and the job started on token "
+                "shards with no spec.model.tokenizer; give token shards here too"
+            )
+        _check_first_document(draft, length)
+    for draft in (draft for draft in drafts if draft.listing.shards):
+        progress(f"Checking {len(draft.listing.shards):,} token shards of {draft.source.uri}")
+        with files.first_reading(f"{draft.path}.uri"):
+            draft.shards = checker.check(draft.listing.shards)
+        draft.finish(length)
+    parts = _tokenise_texts(texts, tokenizer, spec, progress) if tokenizer and texts else {}
+    return [draft.finish(length) for draft in drafts], reused_tokens(parts)
 
 
 def _inherited_tokenizer(

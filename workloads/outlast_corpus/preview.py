@@ -10,6 +10,8 @@ from outlast_api.chains import Link
 from outlast_core.data.chat.encoder import ChatEncoder
 from outlast_core.data.prepared import Tally
 from outlast_core.data.samples import Conversation, Sample
+from outlast_core.data.tokenizer import JobTokenizer
+from outlast_core.planning.source_keys import named, training_sources
 from outlast_core.weights.config import length_warning
 from outlast_core.weights.pinning import Pinned
 from outlast_corpus.conversations import (
@@ -59,7 +61,8 @@ def previews(
 ) -> Iterator[Preview]:
     """Counts the first `records` of each source, or all."""
     spec, longest = link.job.spec, 0
-    for source in list_conversations(spec, progress):
+    held_out = named("spec.data.validation", spec.data.validation).values()
+    for source in list_conversations(spec, progress, [*training_sources(spec).values(), *held_out]):
         preview = Preview(source)
         with closing(entries_of(source, spec)) as entries:
             for chunk in chunks(islice(entries, records)):
@@ -74,7 +77,7 @@ def previews(
                 preview.tokens += sum(len(each.tokens) for each in conversations)
                 preview.targets += sum(int(each.is_target.sum()) for each in conversations)
                 preview.tally += tally_of(chunk, results)
-                if source.source in spec.data.sources:
+                if (source.path, source.source) not in held_out:
                     longest = max([longest, *(len(each.tokens) for each in conversations)])
         yield preview
     if origin and (warning := length_warning(origin.model, longest)):
@@ -82,8 +85,12 @@ def previews(
 
 
 def runs(conversation: Conversation, encoder: ChatEncoder) -> list[tuple[str, bool]]:
+    return decoded_runs(conversation, encoder.tokenizer)
+
+
+def decoded_runs(conversation: Conversation, tokenizer: JobTokenizer) -> list[tuple[str, bool]]:
     """The text of each run of tokens, and whether they are targets."""
-    decode = encoder.tokenizer.backend.decode
+    decode = tokenizer.backend.decode
     tokens = conversation.tokens.tolist()
     result, start, before = [], 0, 0
     for is_target, run in groupby(conversation.is_target.tolist()):

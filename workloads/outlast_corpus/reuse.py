@@ -1,6 +1,7 @@
 """Copies a part's tokens from an earlier job's output, once they have proved to be the same."""
 
 import re
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import cache, partial
@@ -59,19 +60,29 @@ def _digest(job: PartJob, uri: str) -> str:
 def _copy_shard(job: PartJob, number: int, shard: Shard, holder: str, output: str) -> Shard:
     name = job.shard_prefix(number)
     versions = {
-        kind: _copy(job, f"{holder}/{name}.{kind}", storage.join(output, f"{name}.{kind}"), version)
+        kind: copy_recorded(
+            f"{holder}/{name}.{kind}",
+            storage.join(output, f"{name}.{kind}"),
+            version,
+            job.until_cancelled,
+        )
         for kind, version in (("bin", shard.bin), ("idx", shard.idx))
     }
     job.tokens += shard.tokens
     return shard.model_copy(update={"prefix": name, **versions})
 
 
-def _copy(job: PartJob, source: str, target: str, recorded: Version) -> Version:
+def copy_recorded(
+    source: str,
+    target: str,
+    recorded: Version,
+    watched: Callable[[Iterator[bytes]], Iterator[bytes]] = iter,
+) -> Version:
     """Never a hard link, through which damage to the other output would reach this one."""
     if not (_has_etag(source, recorded) and _copied_by_the_store(source, target, recorded)):
         digest = files.new_hash()
         with storage.writing(target) as copy:
-            for block in job.until_cancelled(files.blocks(source)):
+            for block in watched(files.blocks(source)):
                 digest.update(block)
                 copy.write(block)
             if digest.hexdigest() != recorded.digest:
@@ -84,7 +95,7 @@ def _copied_by_the_store(source: str, target: str, recorded: Version) -> bool:
         found = files.current_version(source)
         return (found.size, found.stamp) == (recorded.size, recorded.stamp)
 
-    if not is_intact():
+    if not (storage.in_one_store(source, target) and is_intact()):
         return False
     try:
         storage.copy_within(source, target)

@@ -71,6 +71,7 @@ class AgentLinks:
             checkpoint=start.uri(log.output) if start and not snapshot else None,
             snapshot=snapshot,
             usual_grad_norm=launch.usual_grad_norm,
+            kept_steps=self._writer.kept_steps,
         )
         order = partial(
             messages.Start, number=launch.attempt, task=launch.task, attempt=attempt, start=start

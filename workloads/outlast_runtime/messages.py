@@ -5,16 +5,23 @@ from typing import Annotated, Literal
 
 from pydantic import Field, TypeAdapter
 
-from outlast_api.schema import Record
-from outlast_core.attempt import Attempt, Milestone, SnapshotPiece, StepResult
+from outlast_api.schema import Record, parsing
+from outlast_core.attempt import Attempt
 from outlast_core.data.prepared import PreparedData
+from outlast_core.output.entries import ProfileRequest
 from outlast_core.output.history import Segment
 from outlast_core.output.log import CheckpointId
 from outlast_core.output.manifest import Manifest
 from outlast_core.planning.devices import Device
 from outlast_core.policy.actions import Share, Task
-from outlast_core.policy.failures import Cause
-from outlast_core.policy.health import Pulse
+from outlast_runtime.rank_messages import Exported as Exported
+from outlast_runtime.rank_messages import FromRank as FromRank
+from outlast_runtime.rank_messages import Pulsed as Pulsed
+from outlast_runtime.rank_messages import RankFailed as RankFailed
+from outlast_runtime.rank_messages import Reached as Reached
+from outlast_runtime.rank_messages import Rendezvous as Rendezvous
+from outlast_runtime.rank_messages import Snapshotted as Snapshotted
+from outlast_runtime.rank_messages import Stepped as Stepped
 
 
 class Heartbeat(Record):
@@ -67,6 +74,11 @@ class Wish(Record):
 
     type: Literal["wish"] = "wish"
     stop: bool
+
+
+class Profile(Record):
+    type: Literal["profile"] = "profile"
+    request: ProfileRequest
 
 
 class Abort(Record):
@@ -232,55 +244,7 @@ class Stack(Record):
     text: str
 
 
-# From a rank up
-
-
-class FromRank(Record):
-    attempt: int
-    rank: int
-
-
-class Rendezvous(FromRank):
-    """Where rank 0 listens. The supervisor passes it on to the other ranks."""
-
-    type: Literal["rendezvous"] = "rendezvous"
-    address: str
-    port: int
-
-
-class Reached(FromRank):
-    type: Literal["reached"] = "reached"
-    milestone: Milestone
-
-
-class Pulsed(FromRank):
-    type: Literal["pulsed"] = "pulsed"
-    pulse: Pulse
-
-
-class Stepped(FromRank):
-    type: Literal["stepped"] = "stepped"
-    result: StepResult
-
-
-class Snapshotted(FromRank):
-    type: Literal["snapshotted"] = "snapshotted"
-    piece: SnapshotPiece
-
-
-class Exported(FromRank):
-    type: Literal["exported"] = "exported"
-
-
-class RankFailed(FromRank):
-    type: Literal["rankFailed"] = "rankFailed"
-    cause: Cause
-    message: str
-    suspects: tuple[int, ...] = ()
-    step: int = 0
-
-
-_Down = Welcome | Start | Wish | Abort | Examine | Keep | Copy | Upload | Release
+_Down = Welcome | Start | Wish | Profile | Abort | Examine | Keep | Copy | Upload | Release
 _OnNode = Fork | Slot | WorkerUp | Forked | Examined
 _Up = (
     Hello
@@ -312,7 +276,8 @@ def encode_around(message: Message, field: str, value: str) -> bytes:
 
 
 def decode(data: bytes) -> Message:
-    return _MESSAGE.validate_json(data)
+    with parsing(len(data)):
+        return _MESSAGE.validate_json(data)
 
 
 def prepare() -> None:

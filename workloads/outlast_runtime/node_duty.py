@@ -87,7 +87,7 @@ class NodeDuty:
             case messages.Abort() if self.workers:
                 self._attempt = None
                 self.workers.send_to_all(message)
-            case messages.Wish() | messages.Rendezvous() if self.workers:
+            case messages.Wish() | messages.Profile() | messages.Rendezvous() if self.workers:
                 self.workers.send_to_all(message)
 
     def _begin(self, workers: NodeWorkers, start: messages.Start) -> None:

@@ -31,6 +31,7 @@ from outlast_runtime.link_probe import measure_link_if_asked
 from outlast_runtime.nccl_probe import probe_transport
 from outlast_runtime.worker_settings import WorkerSettings
 from outlast_train.engine.loop import train
+from outlast_train.engine.profiling import StepProfiler
 from outlast_train.engine.self_test import check_arithmetic
 from outlast_train.model.export import export_model
 from outlast_train.parallel.groups import join_world
@@ -49,6 +50,7 @@ class RankHost:
         self._pipe = pipe
         self._send_lock = threading.Lock()
         self._slots: queue.SimpleQueue[Path] = queue.SimpleQueue()
+        self._profiler = StepProfiler(self.vitals)
         # The sooner the first snapshot, the less a second fault can undo.
         self._save, self._stop, self._waits_for_slot = True, False, False
         self.listener = threading.Thread(target=self._listen, daemon=True)
@@ -59,6 +61,7 @@ class RankHost:
         self.send(messages.Reached, milestone=milestone)
 
     def wishes(self) -> Wishes:
+        self._profiler.tick()
         return Wishes(save=self._save, stop=self._stop, no_room=self._slots.empty())
 
     def step_done(self, result: StepResult) -> None:
@@ -79,11 +82,14 @@ class RankHost:
             self._pipe.send_bytes(message.model_dump_json().encode())
 
     def _listen(self) -> None:
+        rank, output = self._order.rank, self._order.start.attempt.output
         with contextlib.suppress(EOFError, OSError):
             while True:
                 match message := messages.decode(self._pipe.recv_bytes()):
                     case messages.Wish():
                         self._save, self._stop = True, self._stop or message.stop
+                    case messages.Profile(request=request) if rank in request.ranks:
+                        self._profiler.want(request.steps, request.uri(output, rank))
                     case messages.Slot():
                         self._slots.put(message.path)
                     case messages.Rendezvous():

@@ -16,6 +16,7 @@ from outlast_api.redaction import without_secrets
 from outlast_api.report import ClusterView, Phase, Report
 from outlast_api.validation import parse_job
 from outlast_core.output.checks import is_complete
+from outlast_core.output.edits import record_edit
 from outlast_core.output.log import RunLog, SupersededError
 from outlast_core.output.logs import HEAD
 from outlast_core.output.writer import RunWriter
@@ -51,6 +52,7 @@ class Supervisor:
         self._state: tuple[Phase, str, str] = ("Pending", "PreparingData", "")
         self._run: TrainingRun | None = None
         self._welcome: bytes | None = None
+        self._edit: str | None = None
         self._job: asyncio.Task[None] | None = None
         self._terminated = asyncio.Event()
 
@@ -115,9 +117,11 @@ class Supervisor:
             if await until_stored(partial(is_complete, run_log), self._progress.store_delayed):
                 self._state = ("Succeeded", "Finished", "the output is already complete")
                 return
-            claim = partial(RunWriter, run_log, spec.checkpoint.keep)
+            claim = partial(RunWriter, run_log, spec.checkpoint.keep, spec.checkpoint.keep_every)
             writer = await until_stored(claim, self._progress.store_delayed)
             self._logs.store_in(run_log.output)
+            if self._edit:
+                self._progress.announce("TrainingEdited", self._edit)
             read = partial(read_past, writer, self.settings.nodes_since)
             past = await until_stored(read, self._progress.store_delayed)
         except (InputError, SupersededError) as error:
@@ -150,8 +154,12 @@ class Supervisor:
                 raise unusable(spec, error, parent)
             progress(f"waiting for {error}")
 
-        prepare = partial(prepare_output, spec, progress, self.settings.checkpoint_seen, parent)
-        return await until_stored(prepare, delayed)
+        seen, edited_at = self.settings.checkpoint_seen, self.settings.edited_at_step
+        prepare = partial(prepare_output, spec, progress, seen, parent, edited_at)
+        run_log = await until_stored(prepare, delayed)
+        record = partial(record_edit, run_log, spec)
+        self._edit = await until_stored(record, self._progress.store_delayed)
+        return run_log
 
     async def _keep_ray_head(self, spec: JobSpec, run_log: RunLog) -> None:
         settings = self.settings
@@ -175,7 +183,7 @@ class Supervisor:
     def _open_to_agents(self, spec: JobSpec, run_log: RunLog, ray_address: str) -> None:
         welcome = messages.Welcome(
             session=self._session,
-            run=f"{run_log.output} {run_log.created_at} {spec.nodes.workers}",
+            run=f"{run_log.output} {run_log.created_at} {spec.nodes.workers} {len(run_log.cuts)}",
             epoch=run_log.epoch,
             output=run_log.output,
             data=run_log.job.data,

@@ -8,10 +8,12 @@ import time
 from collections.abc import Callable
 from functools import partial
 
+from outlast_api.errors import InputError
 from outlast_api.job import JobSpec
 from outlast_api.quantities import parse_seconds
 from outlast_api.report import ClusterView
 from outlast_core import storage
+from outlast_core.output.entries import ProfileRequest
 from outlast_core.output.experience import write_experience
 from outlast_core.output.log import SupersededError
 from outlast_core.output.writer import RunWriter
@@ -55,6 +57,9 @@ class TrainingRun:
         self._log_work: asyncio.Queue[act.LogAction] = asyncio.Queue()
         self._news = asyncio.Event()
         self._observed = False
+        self._profiles: list[ProfileRequest] = []
+        local = storage.is_local(writer.log.output)
+        self._flush_seconds = _LOCAL_FLUSH_SECONDS if local else _REMOTE_FLUSH_SECONDS
         self.known_lost: frozenset[str] = frozenset()
         resolved, output = writer.log.job, writer.log.output
         self.totals = Totals(past.experience, partial(write_experience, output, past.epoch))
@@ -64,10 +69,11 @@ class TrainingRun:
             minimum=spec.nodes.min,
             workers=spec.nodes.workers,
             max_interval=parse_seconds(spec.checkpoint.max_interval),
-            plan=partial(plan_job, spec, resolved),
+            plan=partial(plan_job, spec, resolved.for_planning(writer.log.saved_step + 1)),
             past=past,
             now=_now(),
         )
+        self.job.keeper.kept_steps = writer.kept_steps
         answer = spec.recovery.on_loss_spike
         self.coordinator = Coordinator(
             self.job, answer != "alert", skip=answer == "rollBack", backoff_limit=spec.backoff_limit
@@ -190,6 +196,8 @@ class TrainingRun:
                 more = {"run/nodes": len(launch.nodes), "run/tokens_per_second": speed}
                 self._trackers.step_done(result, launch.attempt, more)
                 self._writer.history.add(result, launch.attempt, len(launch.nodes), launch.layout)
+                while self._profiles:
+                    self._agents.send(launch.nodes, messages.Profile(request=self._profiles.pop(0)))
                 coordinator.step_done(running, Step(result.step, result.loss, result.grad_norm))
             case messages.Snapshotted():
                 coordinator.piece_ready(running, message.piece)
@@ -216,12 +224,32 @@ class TrainingRun:
             self._agents.links.pop(name).channel.close()
 
     async def _write_log(self) -> None:
-        """Writes the log's entries, one at a time and in order."""
+        """Writes the log's entries, one at a time and in order, and in between reads others'."""
         try:
             while True:
-                await self._write(await self._log_work.get())
+                try:
+                    work = await asyncio.wait_for(self._log_work.get(), self._flush_seconds)
+                except TimeoutError:
+                    await self._read_notes()
+                else:
+                    await self._write(work)
+                self._take_requests()
         except SupersededError as error:
             self._act(partial(self.coordinator.superseded, str(error)))
+
+    async def _read_notes(self) -> None:
+        # Whatever is wrong with the log shows at the next commit.
+        with contextlib.suppress(storage.StoreUnavailableError, InputError):
+            await asyncio.to_thread(self._writer.log.catch_up, claimed=True)
+        self.job.keeper.saves.stored = sorted(self._writer.log.checkpoints)
+
+    def _take_requests(self) -> None:
+        requests, self._writer.log.requests = self._writer.log.requests, []
+        for request in requests:
+            if isinstance(request, ProfileRequest):
+                self._profiles.append(request)
+            else:
+                self.job.keeper.save_soon(request.step)
 
     async def _write(self, work: act.LogAction) -> None:
         writer, coordinator = self._writer, self.coordinator
@@ -248,9 +276,8 @@ class TrainingRun:
             self._progress.store_delayed(why)
 
     async def _flush_history(self) -> None:
-        local = storage.is_local(self._writer.log.output)
         while True:
-            await asyncio.sleep(_LOCAL_FLUSH_SECONDS if local else _REMOTE_FLUSH_SECONDS)
+            await asyncio.sleep(self._flush_seconds)
             await self._try_to_flush()
 
     async def _try_to_flush(self, last: bool = False) -> None:

@@ -17,6 +17,7 @@ from outlast_core.attempt import Attempt
 from outlast_core.data.changes import check_unchanged
 from outlast_core.machine import memory_bytes
 from outlast_core.output.checks import check_same_job, is_complete
+from outlast_core.output.edits import check_edit, record_edit
 from outlast_core.output.log import RunLog
 from outlast_core.output.writer import RunWriter
 from outlast_core.planning.devices import cpu_device, detected_gpu
@@ -37,6 +38,7 @@ def run(spec: JobSpec) -> None:
     if rank == 0:
         log = RunLog(spec.output)
         check_same_job(log, spec)
+        check_edit(log, spec)
         if is_complete(log):
             print(f"{spec.output} is already complete")
             store.set("opening", "")
@@ -68,15 +70,23 @@ def run(spec: JobSpec) -> None:
 def _open(
     spec: JobSpec, log: RunLog, size: int, gpu: torch.device | None
 ) -> tuple[RunWriter, Opening]:
-    if not log.creation:
+    if not log.creation or (log.course.branch and not log.first_saved_step):
         raise InputError(f"{spec.output} is not prepared: run `outlast prepare` first")
+    if edit := record_edit(log, spec):
+        print(edit)
     check_unchanged(log.job.data, spec.output)
     layout = _plan(spec, log, size, gpu)
-    writer = RunWriter(log, spec.checkpoint.keep)
+    writer = RunWriter(log, spec.checkpoint.keep, spec.checkpoint.keep_every)
     resumed = max(log.checkpoints, default=None)
     checkpoint = resumed.uri(spec.output) if resumed else None
     return writer, Opening(
-        attempt=Attempt(job=log.job, output=spec.output, layout=layout, checkpoint=checkpoint),
+        attempt=Attempt(
+            job=log.job,
+            output=spec.output,
+            layout=layout,
+            checkpoint=checkpoint,
+            kept_steps=writer.kept_steps,
+        ),
         epoch=log.epoch,
         number=writer.last_attempt + 1,
         nodes=size // int(os.environ["LOCAL_WORLD_SIZE"]),
@@ -93,7 +103,8 @@ def _plan(spec: JobSpec, log: RunLog, size: int, gpu: torch.device | None) -> La
         device = cpu_device(memory_bytes() // workers)
     nodes = NodesSpec.model_construct(count=size // workers, workers_per_node=workers)
     as_launched = spec.model_copy(update={"nodes": nodes})
-    layout = plan_job(as_launched, log.job, nodes.count, device).layout
+    job = log.job.for_planning(log.saved_step + 1)
+    layout = plan_job(as_launched, job, nodes.count, device).layout
     if layout.world_size != size:
         raise InputError(f"the layout ({layout}) has {layout.world_size} ranks, not {size}")
     return layout

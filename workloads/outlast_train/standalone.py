@@ -45,6 +45,7 @@ class StandaloneHost:
         self._memory = tempfile.TemporaryDirectory(prefix="outlast-", dir="/dev/shm")
         self._background = ThreadPoolExecutor(1)
         self._work: list[Future[None]] = []
+        self._saving: Future[None] | None = None
         self._save_due = time.monotonic() + interval
         self._flush_due = 0.0
         self._stop = self._closed = False
@@ -80,12 +81,16 @@ class StandaloneHost:
             print(f"step {result.step}, loss {result.loss:.4f}", flush=True)
 
     def snapshot_path(self, last: bool) -> Path:
+        if self._saving and not last:
+            # A kept step may come while the file is still being stored.
+            self._saving.result()
         # Until the commit, which shows that every rank is done with its file.
         self._save_due = math.inf
         return Path(self._memory.name, f"slot-{int(last)}")
 
     def snapshot_done(self, piece: SnapshotPiece) -> None:
-        self._work.append(self._background.submit(self._save, piece, time.monotonic()))
+        self._saving = self._background.submit(self._save, piece, time.monotonic())
+        self._work.append(self._saving)
 
     def _persist(self, write: Callable[[], None]) -> None:
         while not self._closed:

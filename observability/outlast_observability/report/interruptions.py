@@ -84,6 +84,9 @@ def interruptions_of(run: Run, clock: Clock) -> list[Interruption]:
                 found += [Interruption(at, step, cause, None)] if cause else []
             break
         cause = _cause(said, rolled, new_head=resumed[0] > ended[0], run=run, at=at)
+        if cuts := [c.step for c in run.log.cuts if ended[0] <= c.epoch < resumed[0]]:
+            back = Cause("planned", "Rewound", f"the steps after {min(cuts):,} were set aside")
+            cause = back if min(cuts) < step else cause
         cause = cause or _last_resort(said)
         theirs = (undone < after) & (taken["step"][undone] >= taken["step"][after])
         repeated, undone = clock.work[undone[theirs]], undone[~theirs]

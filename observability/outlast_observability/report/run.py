@@ -67,6 +67,10 @@ def read_run(output: str) -> Run:
     if log.finished:
         # It may have finished just now.
         taken = taken if _reaches(taken, log.job.training.steps) else read_steps(output)
+    for cut in log.cuts:
+        # Until the job takes a step again, nothing else shows that these no longer count.
+        if len(taken) and taken["epoch"][-1] <= cut.epoch:
+            taken = taken[taken["step"] <= cut.step]
     return Run(log, taken, *read_said(output), read_experience(output))
 
 

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 
-from outlast_core.attempt import SnapshotPiece
+from outlast_core.attempt import KeptSteps, SnapshotPiece
 from outlast_core.output.log import CheckpointId
 from outlast_core.output.manifest import RankFile
 from outlast_core.planning.devices import cpu_device
@@ -28,7 +28,18 @@ class World:
     It checks that a node has whatever it is asked for, and only as many slots as an agent.
     """
 
-    def __init__(self, count=3, minimum=1, steps=100, interval=10, fits_on=1, cost=0.001, **answer):
+    def __init__(
+        self,
+        count=3,
+        minimum=1,
+        steps=100,
+        interval=10,
+        fits_on=1,
+        cost=0.001,
+        keep_every=None,
+        new_data_steps=(),
+        **answer,
+    ):
         def plan(nodes, device):
             fitting = [k for k, need in NEEDS.items() if need <= USABLE_SHARE * device.memory_bytes]
             if nodes < fits_on or not fitting:
@@ -48,6 +59,7 @@ class World:
         self.held, self._own, self._seals = defaultdict(set), set(), {}
         self.unreachable, self.places, self.device = set(), {}, DEVICE
         self._joined = self._epoch = 0
+        self.kept_steps, self._new_data_steps = KeptSteps(every=keep_every), [*new_data_steps]
         self._start_head()
 
     @property
@@ -156,8 +168,14 @@ class World:
 
     def _start_head(self):
         self._epoch += 1
-        past = Past(epoch=self._epoch, checkpoints=list(self.commits), rollback=self.rollback)
+        past = Past(
+            epoch=self._epoch,
+            checkpoints=list(self.commits),
+            rollback=self.rollback,
+            new_data_steps=self._new_data_steps,
+        )
         self.job = JobState(**self._settings, past=past, now=self.now)
+        self.job.keeper.kept_steps = self.kept_steps
         self.coordinator = Coordinator(self.job, **self._answer)
         self._launch, self._wish, self._chores = None, None, []
 
@@ -189,8 +207,9 @@ class World:
             running.watch.pulse(rank, Pulse(excused=False, waiting=name not in stuck, **done))
         last = self._step + 1 == self.steps or self._wish == "stop"
         room = all(map(self._has_slot, launch.nodes))
-        if not stuck and (room or not last):
-            self._take_step(running, save=room and bool(self._wish or last), last=last)
+        forced = last or self._step + 1 in self.kept_steps
+        if not stuck and (room or not forced):
+            self._take_step(running, save=room and bool(self._wish or forced), last=last)
 
     def _has_slot(self, name):
         used = [share for share in self.held[name] if (name, share) in self._own]

@@ -1,5 +1,6 @@
 """A pretraining job's batches."""
 
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -7,8 +8,8 @@ import numpy as np
 from outlast_core import storage
 from outlast_core.data.batch import Batch, Batches
 from outlast_core.data.files import CONCURRENT_READS
-from outlast_core.data.order import TrainingOrder, ValidationOrder
-from outlast_core.data.prepared import PreparedData, PreparedSource
+from outlast_core.data.order import BatchSlots, Change, TrainingOrder, ValidationOrder
+from outlast_core.data.prepared import PreparedData, PreparedSource, first_weights
 from outlast_core.data.stream import TokenStream
 
 
@@ -20,11 +21,13 @@ def open_batches(
     global_batch_size: int,
     vocab_size: int,
     validation_samples: int,
+    changes: Sequence[Change] = (),
 ) -> Batches:
     """Reads nothing until rows are asked for, and holds no file or thread between calls."""
     training = _Sources(data, data.sources, output, vocab_size)
     validation = _Sources(data, data.validation, output, vocab_size)
-    return _PretrainBatches(training, validation, seed, global_batch_size, validation_samples)
+    slots = BatchSlots(global_batch_size, changes)
+    return _PretrainBatches(training, validation, seed, slots, validation_samples)
 
 
 def is_remote(data: PreparedData, output: str) -> bool:
@@ -41,7 +44,7 @@ class _Sources:
         self._masked = data.mask_between_documents
         self._streams = [TokenStream(source, output, vocab_size) for source in sources]
         self.sizes = [source.samples(self._length) for source in sources]
-        self.weights = [s.weight or size for s, size in zip(sources, self.sizes, strict=True)]
+        self.weights = first_weights(sources, self.sizes)
 
     def batch(self, samples: list[tuple[int, int]]) -> Batch:
         windows = np.empty((len(samples), self._length + 1), np.int64)
@@ -78,12 +81,12 @@ class _Sources:
 
 class _PretrainBatches:
     def __init__(
-        self, training: _Sources, validation: _Sources, seed: int, batch_size: int, held_out: int
+        self, training: _Sources, validation: _Sources, seed: int, slots: BatchSlots, held_out: int
     ) -> None:
         self._training = training
         self._validation = validation
-        self._batch_size = batch_size
-        self._training_order = TrainingOrder(training.sizes, training.weights, seed)
+        self._slots = slots
+        self._training_order = TrainingOrder(training.sizes, training.weights, seed, slots.mixes)
         self._validation_order = ValidationOrder(validation.sizes, validation.weights, held_out)
 
     @property
@@ -91,7 +94,7 @@ class _PretrainBatches:
         return len(self._validation_order)
 
     def training(self, step: int, rows: range) -> Batch:
-        first = (step - 1) * self._batch_size
+        first = self._slots[step].start
         return self._training.batch([self._training_order[first + row] for row in rows])
 
     def validation(self, rows: range) -> Batch:

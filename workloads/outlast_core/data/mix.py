@@ -2,11 +2,11 @@
 
 import heapq
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from fractions import Fraction
-from functools import cached_property
-from itertools import islice
 from typing import Protocol
+
+from outlast_core.data.quota import Quota
 
 MAX_CYCLE = 100_000
 
@@ -21,60 +21,28 @@ class Mix(Protocol):
 
 def mix_by(weights: Sequence[float]) -> Mix:
     """Each source's count is exact whenever every source's share is a whole number."""
+    shares = _shares(weights)
+    return Quota(shares) if sum(shares) <= MAX_CYCLE else _Tree(shares)
+
+
+def phase_mix_by(weights: Sequence[float]) -> Mix:
+    """Closer to weights of many digits than `mix_by`, whose order stored jobs resume on."""
+    shares = _shares(weights)
+    return Quota(shares) if sum(shares) <= MAX_CYCLE * min(shares) else _Tree(shares)
+
+
+def _shares(weights: Sequence[float]) -> list[int]:
     # As decimals, so that 0.6 and 0.4 are 3 to 2.
     fractions = [Fraction(str(weight)) for weight in weights]
     scale = math.lcm(*(fraction.denominator for fraction in fractions))
-    whole = [int(fraction * scale) for fraction in fractions]
+    whole = [fraction.numerator * scale // fraction.denominator for fraction in fractions]
     divisor = math.gcd(*whole)
-    shares = [share // divisor for share in whole]
-    return _Cycle(shares) if sum(shares) <= MAX_CYCLE else _Tree(shares)
-
-
-class _Cycle:
-    """One period, written out. Every count is less than one sample from its share."""
-
-    def __init__(self, shares: list[int]) -> None:
-        self._shares = shares
-        self._period = sum(shares)
-
-    @cached_property
-    def _draws(self) -> list[int]:
-        return list(self._each_draw())
-
-    def _each_draw(self) -> Iterator[int]:
-        """Here a number and a source are `number * sources + source`, which is faster than a pair
-        and sorts alike. A draw's number is how many earlier ones its source had."""
-        shares, period, sources = self._shares, self._period, len(self._shares)
-        # A source's next sample has a window of slots. Of those open, the first to close goes.
-        waiting, taken = list(range(sources)), [0] * sources
-        ready: list[int] = []
-        for next_slot in range(sources, (period + 1) * sources, sources):
-            while waiting and waiting[0] < next_slot:
-                source = heapq.heappop(waiting) % sources
-                closes = -(-(taken[source] + 1) * period // shares[source])
-                heapq.heappush(ready, closes * sources + source)
-            source = heapq.heappop(ready) % sources
-            yield taken[source] * sources + source
-            taken[source] += 1
-            opens = taken[source] * period // shares[source]
-            heapq.heappush(waiting, opens * sources + source)
-
-    def draw(self, slot: int) -> tuple[int, int]:
-        periods, offset = divmod(slot, self._period)
-        taken, source = divmod(self._draws[offset], len(self._shares))
-        return source, periods * self._shares[source] + taken
-
-    def counts(self, slots: int) -> list[int]:
-        periods, offset = divmod(slots, self._period)
-        counts = [periods * share for share in self._shares]
-        for draw in islice(self._each_draw(), offset):
-            counts[draw % len(counts)] += 1
-        return counts
+    return [share // divisor for share in whole]
 
 
 class _Tree:
-    """For a period too long to write out: a Huffman tree, in which each node splits its slots
-    between its children by rounding. Every count is less than two samples from its share."""
+    """For shares of any size: a Huffman tree, in which each node splits its slots between its
+    children by rounding. Every count is less than two samples from its share."""
 
     def __init__(self, shares: list[int]) -> None:
         self._sources = len(shares)

@@ -80,6 +80,10 @@ class PreparedSource(Record):
 
     field: str
     """Its place in the spec, such as `spec.data.sources[0]`."""
+    key: str = ""
+    """What tells it from the job's other sources, wherever the spec names it."""
+    later: bool = False
+    """Whether it is not in the mix that the run starts with."""
     name: str | None = None
     weight: float | None = None
     shards: list[Shard]
@@ -113,9 +117,14 @@ class PreparedData(Record):
     """How many tokens were copied from other jobs' outputs."""
 
     @property
+    def first_sources(self) -> list[PreparedSource]:
+        """Those of the mix that the run starts with. They come first in `sources`."""
+        return [source for source in self.sources if not source.later]
+
+    @property
     def samples(self) -> int:
-        """The samples of all training sources: one epoch."""
-        return sum(source.samples(self.sequence_length) for source in self.sources)
+        """One epoch."""
+        return sum(source.samples(self.sequence_length) for source in self.first_sources)
 
     @property
     def longest(self) -> int:
@@ -132,6 +141,11 @@ class PreparedData(Record):
     def cut(self) -> dict[str, int]:
         """Over training and validation data."""
         return _total([source.cut for source in (*self.sources, *self.validation)])
+
+
+def first_weights(sources: list[PreparedSource], sizes: list[int]) -> list[float]:
+    """Of the mix that a run starts with. `sizes` are the sources' numbers of samples."""
+    return [s.weight or size for s, size in zip(sources, sizes, strict=True) if not s.later]
 
 
 def _total(counts: list[dict[str, int]]) -> dict[str, int]:

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 from outlast_api.errors import InputError
@@ -96,6 +96,12 @@ def load_tokenizer(model: ModelSpec) -> JobTokenizer:
     backend.add_special_tokens([backend.id_to_token(i) for i in plain])
     info = TokenizerInfo(size=size_of(backend), begin_id=next(iter(begin_ids), None), end_id=end_id)
     return JobTokenizer(backend, _text_encoder(backend, special), uri is None, begin_ids, info)
+
+
+def stored_tokenizer(output: str) -> JobTokenizer:
+    """The copy in a job's output, which lasts whatever becomes of the original."""
+    found = load_tokenizer(ModelSpec.model_construct(tokenizer=storage.join(output, "tokenizer")))
+    return replace(found, is_bytes=found.backend.to_str() == _byte_tokenizer().to_str())
 
 
 def _text_encoder(backend: Tokenizer, special: set[int]) -> Tokenizer:

@@ -7,7 +7,7 @@ from outlast_api.errors import InputError
 from outlast_api.job import JobSpec
 from outlast_core import storage
 from outlast_core.output.log import Creation, RunLog
-from outlast_core.planning.identity import first_difference
+from outlast_core.planning.identity import fixed_difference
 
 _RESULT_FOLDERS = ("checkpoints", "history", "model", "reference")
 
@@ -25,9 +25,9 @@ def check_is_output(output: str) -> None:
 
 
 def check_same_job(log: RunLog, spec: JobSpec, checkpoint_seen: int | None = None) -> None:
-    """Refuses an output that holds anything else than this job's own progress."""
+    """Refuses an output that holds another job. `check_edit` judges the rest of `training`."""
     if log.creation:
-        if difference := first_difference(log.creation.spec, _as_at_first(spec, log.creation)):
+        if difference := fixed_difference(log.spec, _as_at_first(spec, log.creation)):
             raise InputError(
                 f"spec.output: {log.output} holds another job. {difference.rstrip('.')}. "
                 "Choose another output, or undo the change."
@@ -39,7 +39,7 @@ def check_same_job(log: RunLog, spec: JobSpec, checkpoint_seen: int | None = Non
             f"spec.output: {log.output} already holds {taken[0]}/, but no job's log. "
             "Choose another output."
         )
-    if checkpoint_seen and not (log.checkpoints or log.rollback):
+    if checkpoint_seen and not (log.checkpoints or log.rollback or log.cuts):
         raise InputError(
             f"spec.output: {log.output} had a checkpoint of step {checkpoint_seen} and now has "
             "none. Restore it; a job never starts again from step 0 by itself."

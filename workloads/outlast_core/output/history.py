@@ -25,20 +25,44 @@ class Segment(NamedTuple):
         return storage.join(output, "history", name)
 
 
+class Cut(NamedTuple):
+    """What the heads up to this epoch took after this step no longer counts."""
+
+    epoch: int
+    step: int
+
+    def mark(self, output: str) -> None:
+        """The log has it too, but a reader of the history need not read that."""
+        storage.write(storage.join(output, "history", "epoch-{}-cut-after-{}".format(*self)), b"")
+
+    def voids(self, epoch: int, step: int) -> bool:
+        return epoch <= self.epoch and step > self.step
+
+
 def segments(output: str) -> list[Segment]:
-    names = storage.names(storage.join(output, "history"))
+    return _segments_among(storage.names(storage.join(output, "history")))
+
+
+def _segments_among(names: list[str]) -> list[Segment]:
     matches = (re.fullmatch(r"epoch-(\d+)-attempt-(\d+)-from-(\d+)\.jsonl", n) for n in names)
     return sorted(Segment(*map(int, match.groups())) for match in matches if match)
 
 
-def read_history(output: str, since: int = 0) -> list[dict[str, Any]]:
+def read_history(output: str, since: int = 0, cuts: Sequence[Cut] = ()) -> list[dict[str, Any]]:
     """The steps in force: each as its latest attempt took it, up to where the last one stands.
 
-    Steps before `since` may be left out.
+    Steps before `since` may be left out. `cuts` count even if they are not marked yet.
     """
-    listed = segments(output)
+    names = storage.names(storage.join(output, "history"))
+    marks = filter(None, (re.fullmatch(r"epoch-(\d+)-cut-after-(\d+)", name) for name in names))
+    cuts, listed = [*cuts, *(Cut(int(m[1]), int(m[2])) for m in marks)], _segments_among(names)
     listed = listed[max((i for i, s in enumerate(listed) if s.first_step <= since), default=0) :]
-    rows = [row for _, part in read_segments(output, listed, json.loads) for row in part]
+    rows = [
+        row
+        for segment, part in read_segments(output, listed, json.loads)
+        for row in part
+        if not any(cut.voids(segment.epoch, row["step"]) for cut in cuts)
+    ]
     return [rows[index] for index in in_force([row["step"] for row in rows])]
 
 

@@ -3,105 +3,42 @@
 import re
 import time
 import uuid
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import Annotated, Any, Literal, NamedTuple
 
-from pydantic import Field, SerializeAsAny, ValidationError, ValidationInfo, field_validator
+from pydantic import ValidationError
 
 from outlast_api.errors import InputError, OutlastError
-from outlast_api.job import SPECS, JobSpec
-from outlast_api.schema import Record
+from outlast_api.job import JobSpec
 from outlast_api.training_spec import TrainingPhase
 from outlast_core import storage
+from outlast_core.data.prepared import PreparedSource
+from outlast_core.output.entries import (
+    Addition,
+    Entry,
+    Event,
+    Note,
+    Pin,
+    ProfileRequest,
+    Pruning,
+    Request,
+    Revision,
+    Rewind,
+    SaveRequest,
+)
+from outlast_core.output.entries import CheckpointId as CheckpointId
+from outlast_core.output.entries import Claim as Claim
+from outlast_core.output.entries import Commit as Commit
+from outlast_core.output.entries import Creation as Creation
+from outlast_core.output.entries import Finish as Finish
+from outlast_core.output.entries import Rollback as Rollback
+from outlast_core.output.history import Cut
 from outlast_core.planning.resolved import ResolvedJob
+from outlast_core.planning.source_keys import with_keys
 
 
 class SupersededError(OutlastError):
     """Another writer has claimed the output, so this one must stop."""
-
-
-class CheckpointId(NamedTuple):
-    """Ordered by when the checkpoint was begun, which a rollback makes differ from its step."""
-
-    epoch: int
-    attempt: int
-    step: int
-
-    @property
-    def name(self) -> str:
-        return f"step-{self.step:09d}-epoch-{self.epoch}-attempt-{self.attempt}"
-
-    @classmethod
-    def parse(cls, name: str) -> CheckpointId | None:
-        match = re.fullmatch(r"step-(\d+)-epoch-(\d+)-attempt-(\d+)", name)
-        return cls(int(match[2]), int(match[3]), int(match[1])) if match else None
-
-    def uri(self, output: str) -> str:
-        return storage.join(output, "checkpoints", self.name)
-
-
-class Parent(Record):
-    """The job that `model.fromJob` named."""
-
-    output: str
-    inputs: dict[str, str] = {}
-    """A digest of each thing that decided its result."""
-
-
-class Creation(Record):
-    kind: Literal["create"] = "create"
-    job: ResolvedJob
-    spec: SerializeAsAny[JobSpec]
-    parent: Parent | None = None
-
-    @field_validator("spec", mode="before")
-    @classmethod
-    def _as_its_kind(cls, spec: Any, info: ValidationInfo) -> Any:
-        job = info.data.get("job")
-        return SPECS[job.objective].model_validate(spec) if job else spec
-
-
-class Claim(Record):
-    kind: Literal["claim"] = "claim"
-    epoch: int
-
-
-class Commit(Record):
-    kind: Literal["commit"] = "commit"
-    checkpoint: CheckpointId
-    retired: list[CheckpointId]
-    """Whole or half-written checkpoints that may now be deleted."""
-    size: int | None = None
-    upload_seconds: float | None = None
-
-
-class Rollback(Record):
-    """Voids the checkpoints of `from_step` and later, and every snapshot taken so far."""
-
-    kind: Literal["rollback"] = "rollback"
-    epoch: int
-    attempt: int
-    from_step: int
-    onset: int
-    """The step at which the loss went wrong."""
-    tries: int
-    """Rollbacks for this trouble, with this one."""
-    skipped: list[TrainingPhase]
-    """All that the job skips from now on, beside what its spec says."""
-
-
-class Finish(Record):
-    kind: Literal["finish"] = "finish"
-
-
-Event = Creation | Claim | Commit | Rollback | Finish
-
-
-class Entry(Record):
-    format_version: Literal[1] = 1
-    writer: str
-    time: float
-    event: Annotated[Event, Field(discriminator="kind")]
 
 
 class RunLog:
@@ -118,8 +55,22 @@ class RunLog:
         self.epoch = 0
         self.checkpoints: dict[CheckpointId, float] = {}
         """Those in force, oldest first, with the time of their commit."""
+        self.set_aside: dict[CheckpointId, float] = {}
+        """Those of lines that the job has left. Only a user deletes them."""
+        self.pinned: set[CheckpointId] = set()
+        self.pruned: list[CheckpointId] = []
+        self.first_saved_step: int | None = None
         self.rollback: Rollback | None = None
-        """The latest."""
+        """The latest, unless the job was taken back to before it."""
+        self.skipped: list[TrainingPhase] = []
+        """By rollbacks."""
+        self.cuts: list[Cut] = []
+        self.added: dict[str, PreparedSource] = {}
+        """By key."""
+        self.requests: list[Request] = []
+        """Since the latest claim."""
+        self.takes_notes = True
+        self._current: tuple[JobSpec, ResolvedJob] | None = None
         self.finished = False
         self._length = 0
         self._writer = uuid.uuid4().hex
@@ -130,13 +81,26 @@ class RunLog:
                 self._apply(entry)
 
     @property
+    def spec(self) -> JobSpec:
+        """With the latest `training`."""
+        assert self._current
+        return self._current[0]
+
+    @property
+    def course(self) -> ResolvedJob:
+        """What `spec` comes to."""
+        assert self._current
+        return self._current[1]
+
+    @property
     def job(self) -> ResolvedJob:
         """With the batches that rollbacks have skipped."""
-        assert self.creation
-        job = self.creation.job
-        phases = [*job.training.phases, *(self.rollback.skipped if self.rollback else ())]
-        training = job.training.model_copy(update={"phases": phases})
-        return job.model_copy(update={"training": training})
+        return self.course.skipping(self.skipped)
+
+    @property
+    def saved_step(self) -> int:
+        """That of the newest checkpoint, or 0."""
+        return max(self.checkpoints).step if self.checkpoints else 0
 
     def events[T](self, kind: type[T]) -> list[tuple[float, T]]:
         assert self._whole
@@ -147,27 +111,50 @@ class RunLog:
 
     def append(self, event: Event) -> None:
         """Safe to call again after StoreUnavailableError: a try that did land counts once."""
+        self.append_decided(lambda: event)
+
+    def append_decided[Decided: Event](self, decide: Callable[[], Decided]) -> Decided:
+        """Decides anew after each entry that another got in first. Returns what was written."""
         while True:
+            event = decide()
             entry = Entry(writer=self._writer, time=time.time(), event=event)
             if not storage.create(self._uri(self._length), entry.model_dump_json().encode()):
                 entry = self._read(self._length)
-            ours = entry.writer == self._writer
-            # A claim takes over from a writer that is still at work, but yields to a newer claim.
-            if not ours and (not isinstance(event, Claim) or isinstance(entry.event, Claim)):
-                raise SupersededError(f"another run has taken over {self.output}")
+            if entry.writer != self._writer and _yields(event, entry.event):
+                raise self._superseded(entry.event)
             self._apply(entry)
-            if ours:
+            if entry.writer == self._writer and isinstance(entry.event, type(event)):
+                return entry.event
+
+    def catch_up(self, claimed: bool = False) -> None:
+        """Reads what others have added. For one who has `claimed`, that must be notes alone."""
+        while True:
+            try:
+                entry = self._parse(self._length)
+            except FileNotFoundError:
                 return
+            if claimed and not isinstance(entry.event, Note):
+                raise self._superseded(entry.event)
+            self._apply(entry)
+
+    def _superseded(self, by: Event) -> SupersededError:
+        if isinstance(by, Rewind):
+            return SupersededError(f"{self.output} was rewound to step {by.checkpoint.step}")
+        return SupersededError(f"another run has taken over {self.output}")
 
     def _uri(self, number: int) -> str:
         return storage.join(self.output, "log", f"{number:09d}.json")
 
     def _read(self, number: int) -> Entry:
+        try:
+            return self._parse(number)
+        except FileNotFoundError:
+            raise InputError(f"{self._where}{self._uri(number)} is missing; restore it") from None
+
+    def _parse(self, number: int) -> Entry:
         uri = self._uri(number)
         try:
             return Entry.model_validate_json(storage.read(uri))
-        except FileNotFoundError:
-            raise InputError(f"{self._where}{uri} is missing; restore it") from None
         except ValidationError:
             raise InputError(
                 f"{self._where}{uri} is damaged, or was written by a newer Outlast"
@@ -177,17 +164,68 @@ class RunLog:
         self._length += 1
         if self._whole:
             self.entries.append(entry)
-        match entry.event:
-            case Creation():
-                self.creation, self.created_at = entry.event, entry.time
-            case Claim(epoch=epoch):
-                self.epoch, self.finished = epoch, False
-            case Commit(checkpoint=checkpoint, retired=retired):
+        match event := entry.event:
+            case Creation(spec=spec, job=job):
+                self.creation, self.created_at = event, entry.time
+                self._current = spec, job.model_copy(update={"data": with_keys(job.data, spec)})
+            case Claim():
+                self.epoch, self.finished = event.epoch, False
+                self.requests, self.takes_notes = [], event.takes_notes
+            case Commit(checkpoint=checkpoint):
                 self.checkpoints[checkpoint] = entry.time
-                for old in retired:
-                    self.checkpoints.pop(old, None)
-            case Rollback(from_step=void):
-                self.rollback = entry.event
-                self.checkpoints = {c: at for c, at in self.checkpoints.items() if c.step < void}
+                self.pinned |= {checkpoint} if event.pinned else set()
+                self.first_saved_step = self.first_saved_step or checkpoint.step
+                self._forget(event.retired)
+            case Rollback():
+                self.rollback, self.skipped = event, event.skipped
+                void = [c for c in self.checkpoints if c.step >= event.from_step]
+                self._forget([c for c in void if c not in self.pinned])
+                self._put_aside([c for c in void if c in self.pinned])
             case Finish():
                 self.finished = True
+            case Revision():
+                self._revise(event)
+                self._cut_after(event.from_step - 1)
+            case Rewind(checkpoint=checkpoint):
+                self.finished = False
+                self._put_aside([c for c in self.checkpoints if c > checkpoint])
+                self._cut_after(checkpoint.step)
+            case Addition():
+                self.added |= {source.key: source for source in event.sources}
+            case Pin(checkpoints=named):
+                self.pinned = self.pinned | {*named} if event.pinned else self.pinned - {*named}
+            case Pruning():
+                self.pruned += event.retired
+                self._forget(event.retired)
+            case SaveRequest() | ProfileRequest():
+                self.requests.append(event)
+
+    def _forget(self, checkpoints: list[CheckpointId]) -> None:
+        for checkpoint in checkpoints:
+            self.checkpoints.pop(checkpoint, None)
+            self.set_aside.pop(checkpoint, None)
+
+    def _put_aside(self, checkpoints: list[CheckpointId]) -> None:
+        self.set_aside |= {each: self.checkpoints.pop(each) for each in checkpoints}
+
+    def _cut_after(self, step: int) -> None:
+        self.cuts.append(Cut(self.epoch, step))
+        self._put_aside([c for c in self.checkpoints if c.step > step])
+        self.skipped = [phase for phase in self.skipped if phase.from_step <= step]
+        if self.rollback and self.rollback.onset > step:
+            self.rollback = None
+
+    def _revise(self, revision: Revision) -> None:
+        spec, job = self.spec, self.course
+        given = type(spec.training).model_validate(revision.given)
+        known = self.added | {source.key: source for source in job.data.sources}
+        data = job.data.model_copy(update={"sources": [known[key] for key in revision.sources]})
+        job = job.model_copy(update={"data": data, "training": revision.training})
+        self._current = spec.model_copy(update={"training": given}), job
+
+
+def _yields(ours: Event, theirs: Event) -> bool:
+    """A new head takes over from one that is still at work, but yields to a newer one."""
+    if isinstance(ours, Note | Rewind) or isinstance(theirs, Note):
+        return False
+    return not isinstance(ours, Claim | Revision) or isinstance(theirs, Claim | Revision)

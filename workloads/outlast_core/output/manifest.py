@@ -2,8 +2,11 @@
 
 from typing import Literal
 
+from pydantic import ValidationError
+
 from outlast_api.errors import OutlastError
 from outlast_api.schema import Record
+from outlast_core import storage
 from outlast_core.planning.layout import Layout
 
 MANIFEST_NAME = "manifest.json"
@@ -40,3 +43,13 @@ class Manifest(Record):
 
 def rank_file_name(rank: int) -> str:
     return f"rank-{rank:05d}.safetensors"
+
+
+def read_manifest(checkpoint: str) -> Manifest:
+    uri = storage.join(checkpoint, MANIFEST_NAME)
+    try:
+        return Manifest.model_validate_json(storage.read(uri))
+    except FileNotFoundError as error:
+        raise CheckpointDamagedError(f"{uri} is missing") from error
+    except ValidationError as error:
+        raise CheckpointDamagedError(f"{uri} is not a valid manifest") from error

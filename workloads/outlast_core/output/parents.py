@@ -7,7 +7,8 @@ from typing import Any
 from outlast_api.errors import InputError
 from outlast_core import storage
 from outlast_core.data.prepared import Version
-from outlast_core.output.log import Creation, Parent, RunLog
+from outlast_core.output.entries import Creation, Parent
+from outlast_core.output.log import RunLog
 from outlast_core.planning.identity import defining
 
 
@@ -16,7 +17,7 @@ def parent_at(output: str) -> Parent | None:
     log = RunLog(output)
     if not log.creation:
         return None
-    facts = _facts(log.creation) | {"skipped batches": _skips(log)}
+    facts = _facts(log, log.creation) | {"skipped batches": _skips(log)}
     inputs = {name: _digest(fact) for name, fact in facts.items()}
     return Parent(output=output.rstrip("/"), inputs=inputs)
 
@@ -42,11 +43,11 @@ def check_same_parent(log: RunLog, parent_output: str) -> None:
         )
 
 
-def _facts(creation: Creation) -> dict[str, Any]:
+def _facts(log: RunLog, creation: Creation) -> dict[str, Any]:
     """All that decides a job's result, by the name that a message gives it."""
-    job = creation.job
+    job = log.course
     # Without defaults, so that a field that a newer Outlast adds changes nothing.
-    sections = defining(creation.spec, exclude_defaults=True)
+    sections = defining(log.spec, exclude_defaults=True)
     facts = {f"spec.{name}": sections.get(name) for name in ("model", "data", "training")}
     facts["tokenizer"] = job.data.tokenizer_digests
     facts["training data"] = [
@@ -54,6 +55,8 @@ def _facts(creation: Creation) -> dict[str, Any]:
         for source in job.data.sources
     ]
     facts["starting weights"] = _origin(creation)
+    if job.branch:
+        facts["steps before its branch"] = job.branch.model_dump(mode="json", exclude_defaults=True)
     return facts
 
 
@@ -66,8 +69,7 @@ def _origin(creation: Creation) -> Any:
 
 
 def _skips(log: RunLog) -> list[tuple[int, int]]:
-    skipped = log.rollback.skipped if log.rollback else []
-    return [(phase.from_step, phase.skip_steps) for phase in skipped]
+    return [(phase.from_step, phase.skip_steps) for phase in log.skipped]
 
 
 def _content(version: Version) -> str:

@@ -3,10 +3,11 @@
 import contextlib
 import time
 from collections.abc import Collection, Sequence
+from functools import partial
 from pathlib import Path
 
 from outlast_core import storage
-from outlast_core.attempt import SnapshotPiece
+from outlast_core.attempt import KeptSteps, SnapshotPiece
 from outlast_core.output.history import HistoryWriter, segments
 from outlast_core.output.log import CheckpointId, Claim, Commit, Finish, RunLog
 from outlast_core.output.manifest import MANIFEST_NAME, Manifest, rank_file_name
@@ -32,12 +33,20 @@ def manifest_of(pieces: Sequence[SnapshotPiece], layout: Layout) -> Manifest:
 class RunWriter:
     """Creating one claims the output. Any call may be repeated after StoreUnavailableError."""
 
-    def __init__(self, log: RunLog, keep: int) -> None:
+    def __init__(self, log: RunLog, keep: int, keep_every: int | None = None) -> None:
         self.log = log
-        self._keep = keep
-        self.last_attempt = max((segment.attempt for segment in segments(log.output)), default=0)
-        log.append(Claim(epoch=log.epoch + 1))
+        self._keep, self._keep_every = keep, keep_every
+        listed = segments(log.output)
+        self.last_attempt = max((segment.attempt for segment in listed), default=0)
+        for cut in log.cuts:
+            if cut.epoch >= max((segment.epoch for segment in listed), default=0):
+                cut.mark(log.output)
+        log.append(Claim(epoch=log.epoch + 1, takes_notes=True))
         self.history = HistoryWriter(log.output, log.epoch)
+
+    @property
+    def kept_steps(self) -> KeptSteps:
+        return KeptSteps(every=self._keep_every, named=list(self.log.job.training.decays()))
 
     def commit(
         self,
@@ -52,14 +61,18 @@ class RunWriter:
         self.history.flush()
         manifest_uri = storage.join(checkpoint.uri(output), MANIFEST_NAME)
         storage.write(manifest_uri, manifest.model_dump_json().encode())
-        retired = self._to_retire(checkpoint, damaged)
-        size = sum(file.size for file in manifest.files)
-        self.log.append(
-            Commit(checkpoint=checkpoint, retired=retired, size=size, upload_seconds=upload_seconds)
+        entry = partial(
+            Commit,
+            checkpoint=checkpoint,
+            size=sum(file.size for file in manifest.files),
+            upload_seconds=upload_seconds,
+            pinned=checkpoint.step in KeptSteps(every=self._keep_every),
         )
+        # Decided anew if a pin gets in first.
+        done = self.log.append_decided(lambda: entry(retired=self._to_retire(checkpoint, damaged)))
         # What cannot be deleted now is listed, and so retired, again at the next commit.
         with contextlib.suppress(storage.StoreUnavailableError, FileNotFoundError):
-            for old in retired:
+            for old in done.retired:
                 storage.remove(old.uri(output))
 
     def finish(self) -> None:
@@ -68,7 +81,7 @@ class RunWriter:
         self.history.flush()
         self.log.append(Finish())
         with contextlib.suppress(storage.StoreUnavailableError, FileNotFoundError):
-            for stray in self._stored() - self.log.checkpoints.keys():
+            for stray in self._stored() - {*self.log.checkpoints, *self.log.set_aside}:
                 if stray.epoch <= self.log.epoch:
                     storage.remove(stray.uri(output))
             for folder in "log", "logs", "history", "model", "checkpoints":
@@ -85,5 +98,6 @@ class RunWriter:
         times = self.log.checkpoints | {newest: time.time()}
         ages = {c: at - self.log.created_at for c, at in times.items() if c not in damaged}
         kept = retained(ages, self._keep, self.log.job.training.decays())
+        kept |= self.log.pinned | self.log.set_aside.keys()
         # A later one is still being uploaded.
         return sorted(c for c in {*self._stored(), *times} if c < newest and c not in kept)

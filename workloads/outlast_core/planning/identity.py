@@ -7,6 +7,11 @@ from typing import Any
 from outlast_api.job import JobSpec, kind_of
 
 _LABELS = {"__all__": {"name"}}
+_EDITABLE = (
+    *("phases", "tokens", "steps", "epochs", "schedule"),
+    *("validation_every", "validation_samples"),
+)
+DEFAULTED = ("learning_rate", "global_batch_size")
 
 
 def first_difference(stored: JobSpec, given: JobSpec) -> str | None:
@@ -16,12 +21,24 @@ def first_difference(stored: JobSpec, given: JobSpec) -> str | None:
     return next(_differences("spec", defining(stored), defining(given)), None)
 
 
+def fixed_difference(stored: JobSpec, given: JobSpec) -> str | None:
+    """The same, among the fields that no edit may change."""
+    # A default may be written out, so that it does not move with the length.
+    unset = (name for name in DEFAULTED if getattr(stored.training, name) is None)
+    free = {name: getattr(stored.training, name) for name in (*_EDITABLE, *unset)}
+    training = given.training.model_copy(update=free)
+    return first_difference(stored, given.model_copy(update={"training": training}))
+
+
 def defining(spec: JobSpec, exclude_defaults: bool = False) -> dict[str, Any]:
     """The fields that the result depends on."""
     return spec.model_dump(
         mode="json",
         include={"model", "data", "training"},
-        exclude={"data": {"sources": _LABELS, "validation": _LABELS}},
+        exclude={
+            "data": {"sources": _LABELS, "validation": _LABELS},
+            "training": {"phases": {"__all__": {"sources": _LABELS}}},
+        },
         exclude_defaults=exclude_defaults,
     )
 

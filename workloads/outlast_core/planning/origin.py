@@ -3,13 +3,21 @@
 from outlast_api.chains import FIELD
 from outlast_api.errors import InputError
 from outlast_api.job import JobSpec
+from outlast_api.model_spec import CheckpointReference
+from outlast_core.data.files import first_reading
 from outlast_core.output.checks import is_complete
-from outlast_core.output.log import RunLog
+from outlast_core.output.keeping import kept_at, open_output
+from outlast_core.output.log import CheckpointId, RunLog
 from outlast_core.weights.pinning import Pinned, pin_weights
+
+BRANCH_FIELD = "spec.model.fromCheckpoint"
 
 
 def pin_origin(spec: JobSpec, parent_output: str | None = None) -> Pinned | None:
     """None for a model with random weights. `parent_output` is that of `model.fromJob`."""
+    if named := spec.model.from_checkpoint:
+        log, checkpoint = branch_point(named)
+        return pin_weights(checkpoint.uri(log.output), BRANCH_FIELD)
     parent = spec.model.from_job
     if parent is None:
         return pin_weights(spec.model.weights) if spec.model.weights else None
@@ -18,6 +26,12 @@ def pin_origin(spec: JobSpec, parent_output: str | None = None) -> Pinned | None
     if not is_complete(RunLog(parent_output)):
         raise InputError(f"{FIELD}: {parent} has no finished model in {parent_output}; run it")
     return pin_weights(parent_output, FIELD)
+
+
+def branch_point(named: CheckpointReference) -> tuple[RunLog, CheckpointId]:
+    with first_reading(BRANCH_FIELD):
+        log = open_output(named.output)
+        return log, kept_at(log, named.step)
 
 
 def missing_parent(spec: JobSpec) -> InputError:

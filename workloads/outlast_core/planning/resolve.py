@@ -6,11 +6,11 @@ from fractions import Fraction
 from outlast_api.architecture import Architecture
 from outlast_api.errors import InputError
 from outlast_api.job import JobSpec
-from outlast_api.training_spec import MAX_BATCH_SIZE, DPOTraining, Schedule
+from outlast_api.training_spec import MAX_BATCH_SIZE, DPOTraining, Schedule, TrainingPhase
 from outlast_core.data.prepared import PreparedData
 from outlast_core.planning import scaling_laws
 from outlast_core.planning.recipe import tuning_recipe
-from outlast_core.planning.resolved import ResolvedJob, ResolvedTraining
+from outlast_core.planning.resolved import Budget, ResolvedJob, ResolvedTraining
 from outlast_core.weights.config import check_window
 from outlast_core.weights.pinning import Pinned
 
@@ -24,7 +24,7 @@ _FINAL_FACTOR = 0.1
 
 
 def resolve_job(spec: JobSpec, data: PreparedData, origin: Pinned | None = None) -> ResolvedJob:
-    """`origin` is what `pin_origin` gives."""
+    """`origin` is what `pin_origin` gives. The phases' sources are left to `on_course`."""
     model = resolve_model(spec, data.tokenizer.size if data.tokenizer else 0, origin)
     sample_tokens = None if spec.objective == "pretrain" else mean_sample_tokens(data)
     return ResolvedJob(
@@ -96,11 +96,27 @@ def resolve_training(
         seed=training.seed,
         validation_every=training.validation_every or min(1000, math.ceil(steps / 10)),
         validation_samples=training.validation_samples or batch_size,
-        phases=training.phases,
     )
+    resolved = with_phases(resolved, training.phases, None if training.steps else batch_size)
     if isinstance(training, DPOTraining):
         return resolved.model_copy(update={"beta": training.beta})
     return resolved
+
+
+def with_phases(
+    training: ResolvedTraining, phases: list[TrainingPhase], samples_a_step: int | None
+) -> ResolvedTraining:
+    """For a training that has none. `samples_a_step` turns its steps into a length in samples."""
+    kept = [
+        phase.model_copy(update={"sources": None})
+        for phase in phases
+        if phase.learning_rate or phase.global_batch_size or phase.skip_steps
+    ]
+    training = training.model_copy(update={"phases": kept})
+    if not (samples_a_step and any(phase.global_batch_size for phase in kept)):
+        return training
+    training = training.model_copy(update={"budget": Budget(training.steps, samples_a_step)})
+    return training.model_copy(update={"steps": training.step_reaching(training.length)})
 
 
 def has_known_length(spec: JobSpec) -> bool:
@@ -111,7 +127,7 @@ def has_known_length(spec: JobSpec) -> bool:
 def mean_sample_tokens(data: PreparedData) -> Fraction:
     """Of the conversations or pairs that a job draws, prompts included."""
     weighted, total = Fraction(0), Fraction(0)
-    for source in data.sources:
+    for source in data.first_sources:
         samples = source.samples(data.sequence_length)
         share = Fraction(source.weight or samples)
         weighted, total = weighted + share * source.tokens / samples, total + share

@@ -43,7 +43,7 @@ class Coordinator:
         self._nodes_needed: int | None = None
         self._stopping = self._finishing = self._fell_silent = False
         self._waiting_since = math.inf
-        self._skipped = job.past.rollback.skipped if job.past.rollback else []
+        self._skipped = job.past.all_skipped
 
     @property
     def state(self) -> tuple[Phase, str, str]:

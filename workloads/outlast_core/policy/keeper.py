@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterable, Sequence
 
-from outlast_core.attempt import SnapshotPiece
+from outlast_core.attempt import KeptSteps, SnapshotPiece
 from outlast_core.output.experience import Experience
 from outlast_core.output.log import CheckpointId
 from outlast_core.output.manifest import Manifest
@@ -34,6 +34,8 @@ class Keeper:
         self.snapshots = Snapshots(roster)
         self.saves = Saves(past.checkpoints, outbox)
         self.intervals = intervals
+        self.kept_steps = KeptSteps()
+        self._requested_step: int | None = None
         self._roster, self._timesheet, self._outbox = roster, timesheet, outbox
         self._experience: Experience = past.experience
         self._epoch = past.epoch
@@ -56,17 +58,34 @@ class Keeper:
         return bool(self.saves.committing or (held and not self.saves.covers(held.id)))
 
     @property
+    def _due(self) -> list[Snapshot]:
+        """Those that must each be stored, oldest first."""
+        due = (s for s in self.snapshots.known.values() if s.due and s.whole)
+        return sorted((s for s in due if not self.saves.covers(s.id)), key=lambda s: s.id)
+
+    @property
+    def _store_down(self) -> bool:
+        return bool(self.saves.behind and self.saves.behind.reason == "StoreUnavailable")
+
+    @property
     def out_of_reach(self) -> Snapshot | None:
         """A snapshot that lacks a share, where the store's checkpoint is older."""
         start, sources = self.start
         newer = [s for s in self.snapshots.known.values() if not start or s.id > start]
         return None if sources else max(newer, key=lambda s: s.id, default=None)
 
+    def save_soon(self, step: int) -> None:
+        """Has the next snapshot of this step or a later one stored at once."""
+        self._requested_step = max(step, self._requested_step or 0)
+
     def seal(self, running: Running, pieces: Sequence[SnapshotPiece], now: float) -> None:
         launch, step = running.launch, pieces[0].step
         id = CheckpointId(self._epoch, launch.attempt, step)
         holders = [[node] for node in launch.nodes]
-        self.snapshots.known[id] = Snapshot(id, manifest_of(pieces, launch.layout), holders, now)
+        if requested := self._requested_step is not None and step >= self._requested_step:
+            self._requested_step = None
+        manifest, due = manifest_of(pieces, launch.layout), requested or step in self.kept_steps
+        self.snapshots.known[id] = Snapshot(id, manifest, holders, now, due)
         running.save_asked, running.sealed_step, running.sealed_at = False, step, now
         self.intervals.measured("snapshot", max(piece.cost for piece in pieces))
         self._timesheet.spent_on_saving(self.intervals.snapshot_cost)
@@ -76,7 +95,7 @@ class Keeper:
         if self._adoptable_from is None or id < self._adoptable_from:
             return False
         self.snapshots.known.setdefault(
-            id, Snapshot(id, manifest, [[] for _ in range(shares)], now)
+            id, Snapshot(id, manifest, [[] for _ in range(shares)], now, id.step in self.kept_steps)
         )
         return True
 
@@ -143,19 +162,19 @@ class Keeper:
         """The nodes that may not go yet."""
         if not (held := self.snapshots.newest) or not self.unsaved:
             return set()
-        store_down = self.saves.behind and self.saves.behind.reason == "StoreUnavailable"
-        if not (training or store_down):
+        if not (training or self._store_down):
             # The others may be about to go too, as in a preemption. Handing over to them would
             # start the upload anew, and leave the last few with all of it and little time.
-            return {node for holders in held.holders for node in holders}
+            return {n for each in (held, *self._due) for holders in each.holders for n in holders}
         if self.saves.covers(held.id):
             return set()
-        return {node for place in self.snapshots.stranded(held) for node in held.holders[place]}
+        stranded = self.snapshots.stranded
+        return {n for s in (held, *self._due) for place in stranded(s) for n in s.holders[place]}
 
     def tend(self, running: Running | None, attempt: int, now: float) -> None:
         # A recovery gets the network to itself.
         starting = running is not None and running.stepped_at is None
-        copies = self.snapshots.protect(starting) if now >= self._copy_not_before else []
+        copies = self.snapshots.protect(starting, self._due) if now >= self._copy_not_before else []
         self._forget_superseded(running)
         upload = self._upload(running, now)
         sealed = (attempt, running.sealed_step + 1) if running else (attempt + 1, 0)
@@ -170,12 +189,18 @@ class Keeper:
         floor = max(
             filter(None, [self.snapshots.newest_protected, self.saves.newest]), default=None
         )
-        loading = running.launch.start if running and not running.loaded else None
+        start = running.launch.start if running else None
+        loading = start if running and not running.loaded else None
 
         def superseded(snapshot: Snapshot) -> bool:
             # Until an attempt runs, a missing share may yet come back with its node.
             hopeless = running is not None and not snapshot.whole
-            return snapshot.id != loading and (hopeless or bool(floor and snapshot.id < floor))
+            owed = snapshot.due and not self.saves.covers(snapshot.id)
+            if owed and hopeless and start and start.step > snapshot.id.step:
+                lost = f"step {snapshot.id.step} was lost with its nodes before it could be stored"
+                self._outbox.warn("KeptStepLost", lost)
+            outdated = bool(floor and snapshot.id < floor) and not owed
+            return snapshot.id != loading and (hopeless or outdated)
 
         self.snapshots.forget(superseded)
 
@@ -189,17 +214,22 @@ class Keeper:
     def _snapshot_is_due(self, running: Running, now: float) -> bool:
         if running.sealed_at is None or running.save_asked or running.stop_asked:
             return False
+        if self._due and not self._store_down:
+            # Memory has no room for more copies meanwhile.
+            return False
+        if self._requested_step is not None:
+            return True
         regular = running.sealed_at + self.intervals.snapshot - self._timesheet.usual_step / 2
         return now >= min(regular, self._checkpoint_wanted_from())
 
     def _upload(self, running: Running | None, now: float) -> act.Upload | None:
-        held, uploading = self.snapshots.newest, self.saves.uploading
+        held, uploading = next(iter(self._due), self.snapshots.newest), self.saves.uploading
         if not held or self.saves.covers(held.id) or (uploading and uploading.snapshot is held):
             return None
         stranded = not self.snapshots.copying and self.snapshots.stranded(held)
         # While steps come, so does a fresher snapshot.
         ripe_at = held.taken_at if running and running.stepped_at is not None else now
-        if not running or stranded or ripe_at >= self._checkpoint_wanted_from():
+        if held.due or not running or stranded or ripe_at >= self._checkpoint_wanted_from():
             return self.saves.begin(held, self.snapshots.sources(held), now)
         return None
 

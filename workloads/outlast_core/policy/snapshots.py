@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
 from outlast_core.output.log import CheckpointId
@@ -21,6 +21,8 @@ class Snapshot:
     holders: list[list[str]]
     """For each share."""
     taken_at: float
+    due: bool = False
+    """It must be stored, and no later one will do in its place."""
     protected: bool = False
     """It has had all the copies that could be made."""
     refused: set[int] = field(default_factory=set)
@@ -88,9 +90,10 @@ class Snapshots:
         self.known = {id: s for id, s in self.known.items() if not unwanted(s)}
         self.copying = {s: c for s, c in self.copying.items() if s.snapshot in self.known}
 
-    def protect(self, only_stranded: bool) -> list[Copy]:
-        """Orders the copies that the newest snapshot lacks, in one round at a time."""
-        if self.copying or not (snapshot := self.newest):
+    def protect(self, only_stranded: bool, due: Iterable[Snapshot] = ()) -> list[Copy]:
+        """Orders the copies that those `due` lack, and then the newest, in one round at a time."""
+        first = next((each for each in due if not (each.protected or only_stranded)), None)
+        if self.copying or not (snapshot := first or self.newest):
             return []
         copies = self._missing_copies(snapshot, 1 if only_stranded else 2)
         self.copying = {copy.share: copy for copy in copies}

@@ -41,10 +41,15 @@ def spike_level(losses: Sequence[float]) -> float:
     return median(losses[-BASELINE_STEPS // 2 :]) + max(_SIGMAS * sigma, _SMALLEST_RISE)
 
 
+def _latest_start(fresh_starts: Sequence[int], step: int) -> int:
+    return max((start for start in fresh_starts if start <= step), default=1)
+
+
 class Losses:
     """The latest steps in force."""
 
-    def __init__(self, steps: Iterable[Step]) -> None:
+    def __init__(self, steps: Iterable[Step], fresh_starts: Sequence[int] = ()) -> None:
+        self._fresh_starts = fresh_starts
         self._steps = deque(steps, maxlen=4 * BASELINE_STEPS)
         self._quiet_until = 0
 
@@ -60,7 +65,8 @@ class Losses:
 
     def add(self, step: Step) -> Trouble | None:
         self._steps.append(step)
-        losses = [s.loss for s in self._last(BASELINE_STEPS + LASTING_STEPS)]
+        since = _latest_start(self._fresh_starts, step.step)
+        losses = [s.loss for s in self._last(BASELINE_STEPS + LASTING_STEPS) if s.step >= since]
         baseline, latest = losses[:-LASTING_STEPS], losses[-LASTING_STEPS:]
         if step.step < self._quiet_until or len(baseline) < _FEWEST_BASELINE_STEPS:
             return None
@@ -82,7 +88,10 @@ class Losses:
 class Rollbacks:
     """First a plain replay. If the trouble returns, ever wider skips."""
 
-    def __init__(self, last: Rollback | None, reached: int) -> None:
+    def __init__(
+        self, last: Rollback | None, reached: int, fresh_starts: Sequence[int] = ()
+    ) -> None:
+        self._fresh_starts = fresh_starts
         self.skipped = last.skipped if last else []
         self._open = last if last and reached < self._closing_step(last) else None
 
@@ -102,7 +111,7 @@ class Rollbacks:
         start = suspects.start
         # In a replay, trouble at another step is no sign of a bad batch.
         if last and (last.tries > 1 or abs(trouble.onset - last.onset) <= _ONSET_SLACK):
-            start = max(1, start - _STEPS_BACK[tries - 2])
+            start = max(_latest_start(self._fresh_starts, start), start - _STEPS_BACK[tries - 2])
             self._skip(start, suspects.start + len(suspects) * 4 ** (tries - 2))
         self._open = Rollback(
             epoch=epoch,

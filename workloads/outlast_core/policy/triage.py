@@ -30,11 +30,14 @@ class Triage:
         self, job: JobState, silences: Silences, budget: FailureBudget, roll_back: bool, skip: bool
     ) -> None:
         self.budget, self._silences = budget, silences
-        self.losses = Losses(job.past.steps)
+        self.losses = Losses(job.past.steps, job.past.new_data_steps)
         self.hold_until = -math.inf
         """No attempt may start before this."""
         self._job, self._roll_back, self._skip = job, roll_back, skip
-        self._rollbacks = Rollbacks(job.past.rollback, job.past.highest_step)
+        self._rollbacks = Rollbacks(
+            job.past.rollback, job.past.highest_step, job.past.new_data_steps
+        )
+        self._rollbacks.skipped = job.past.all_skipped
         self._last_loss: tuple[float, str] = -math.inf, ""
         self._spiked_on: tuple[str, ...] = ()
 
@@ -227,7 +230,8 @@ class Triage:
         self.budget.start_over(step)
         job.outbox.warn("RolledBack", f"going back to step {step}")
         if skipped_more:
-            last, phases = entry.skipped[-1], ", ".join(p.model_dump_json() for p in entry.skipped)
+            last = entry.skipped[-1]
+            phases = ", ".join(p.model_dump_json(exclude_none=True) for p in entry.skipped)
             job.outbox.warn(
                 "BatchesSkipped",
                 f"step {last.from_step} passes over {last.skip_steps} batches. All the skips so "

@@ -33,7 +33,8 @@ def find_checkpoint(uri: str, step: int | None = None) -> Saved:
     log = RunLog(output)
     if not log.creation:
         raise InputError(f"{uri} is neither a job's output nor a checkpoint in one")
-    fitting = [c for c in log.checkpoints if named in (None, c) and step in (None, c.step)]
+    known = [*log.checkpoints, *(log.set_aside if named else ())]
+    fitting = [c for c in known if named in (None, c) and step in (None, c.step)]
     if not fitting:
         wanted = name if step is None and named else "yet" if step is None else f"of step {step}"
         kept = ", ".join(checkpoint.name for checkpoint in log.checkpoints)

@@ -58,7 +58,7 @@ class Feed:
                 self._ahead.pop().cancel()
         # Two reads a step, so that the reserve grows with no burst of requests.
         idle = not self._ahead or self._ahead[-1].done()
-        most = self._reserve_rows // self._training.global_batch_size
+        most = self._reserve_rows // self._training.batch_size_at(step)
         reserve = min(len(self._ahead) + 2 * idle, most)
         last = min(step + max(reserve, 2) - 1, self._training.steps)
         for later in range(step + len(self._ahead), last + 1):

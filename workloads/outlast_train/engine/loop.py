@@ -91,7 +91,8 @@ def train(
             memory.read()
             if wishes.stop:
                 break
-            if wishes.save and not wishes.no_room and progress.step < training.steps:
+            wanted = progress.step in attempt.kept_steps or (wishes.save and not wishes.no_room)
+            if wanted and progress.step < training.steps:
                 clock.enter("snapshot")
                 snapshots.start(progress.step, progress.total_tokens, last=False)
         snapshots.start(progress.step, progress.total_tokens, last=True)
@@ -106,6 +107,7 @@ def _open_data(job: ResolvedJob, output: str) -> Batches | Samples:
         global_batch_size=job.training.global_batch_size,
         vocab_size=job.model.vocab_size,
         validation_samples=job.training.validation_samples,
+        changes=job.training.changes(),
     )
 
 

@@ -2,12 +2,13 @@
 
 import math
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 
 import numpy as np
 import torch
 
 from outlast_core.data.batch import Batch, Batches
+from outlast_core.data.order import BatchSlots
 from outlast_core.planning.resolved import ResolvedJob
 from outlast_train.engine.share import HostShare, Share, digest_of
 from outlast_train.engine.sources import split_by_source
@@ -25,8 +26,12 @@ class RowReader:
     def validation_size(self) -> int:
         return self.batches.validation_rows
 
+    @cached_property
+    def _slots(self) -> BatchSlots:
+        return BatchSlots(self.job.training.global_batch_size, self.job.training.changes())
+
     def training(self, batch: int) -> HostShare:
-        whole = range(self.job.training.global_batch_size)
+        whole = range(len(self._slots[batch]))
         own = self._own(whole)
         rows = self.batches.training(batch, own) if own else None
         share = partial(self._share, rows, own, len(whole))

@@ -1,12 +1,13 @@
 """A checkpoint, or a snapshot that nodes hold. Every read is checked against the manifest."""
 
 import json
+import math
+from collections import deque
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
-from pydantic import ValidationError
 from torch import Tensor
 
 from outlast_core import storage
@@ -15,9 +16,9 @@ from outlast_core.data.files import new_hash
 from outlast_core.output.manifest import (
     MANIFEST_NAME,
     CheckpointDamagedError,
-    Manifest,
     TensorInfo,
     rank_file_name,
+    read_manifest,
 )
 from outlast_core.peers import Peers, is_peer
 from outlast_train.parallel.pieces import Piece, saved_pieces
@@ -33,6 +34,7 @@ _USUAL_HEADER = 2**16
 _LARGEST_HEADER = 100 * 2**20
 _STORE_STREAMS = 16
 _PEER_STREAMS = 4
+_VERIFIED_AT_ONCE = 2**23
 
 
 @dataclass(frozen=True)
@@ -60,7 +62,7 @@ class Checkpoint:
             self.needs_store = not all(is_peer(uri) or is_path(uri) for uri in self._files)
         else:
             self._name = storage.join(source, MANIFEST_NAME)
-            self.manifest = _read_manifest(self._name)
+            self.manifest = read_manifest(source)
             ranks = range(len(self.manifest.files))
             self._files = [storage.join(source, rank_file_name(rank)) for rank in ranks]
             self.needs_store = True
@@ -122,6 +124,14 @@ class Checkpoint:
             yield band
         self._verify(stored, hasher.hexdigest())
 
+    def verify_file(self, rank: int) -> None:
+        """Reads the whole of a rank's file."""
+        for key, entry in self.header(rank).entries.items():
+            if key != "__metadata__":
+                shape = tuple(entry["shape"])
+                rows = _VERIFIED_AT_ONCE // max(math.prod(shape[1:]), 1) + 1
+                deque(self.stream(self.locate(rank, key, shape), rows), maxlen=0)
+
     def _verify(self, stored: Stored, found: str) -> None:
         if found != self.header(stored.rank).entries["__metadata__"].get(stored.key):
             problem = f"is altered: {stored.key} does not match its checksum"
@@ -161,12 +171,3 @@ class Checkpoint:
 
     def _damaged(self, rank: int, problem: str) -> CheckpointDamagedError:
         return CheckpointDamagedError(f"{self._files[rank]} {problem}")
-
-
-def _read_manifest(uri: str) -> Manifest:
-    try:
-        return Manifest.model_validate_json(storage.read(uri))
-    except FileNotFoundError as error:
-        raise CheckpointDamagedError(f"{uri} is missing") from error
-    except ValidationError as error:
-        raise CheckpointDamagedError(f"{uri} is not a valid manifest") from error

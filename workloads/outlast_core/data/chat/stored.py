@@ -16,8 +16,8 @@ from numpy.typing import NDArray
 from outlast_core import storage
 from outlast_core.data.files import CONCURRENT_READS, blaming
 from outlast_core.data.megatron import check_ids
-from outlast_core.data.order import TrainingOrder, ValidationOrder
-from outlast_core.data.prepared import PreparedData, PreparedSource
+from outlast_core.data.order import BatchSlots, Change, TrainingOrder, ValidationOrder
+from outlast_core.data.prepared import PreparedData, PreparedSource, first_weights
 from outlast_core.data.samples import Conversation, Sample, SampleId, Samples
 from outlast_core.data.stream import OpenShard
 
@@ -40,14 +40,16 @@ def open_samples(
     global_batch_size: int,
     vocab_size: int,
     validation_samples: int,
+    changes: Sequence[Change] = (),
 ) -> Samples:
     """Reads nothing until samples are asked for, and holds no file or thread between calls."""
-    training = _StoredSet(data.sources, output, vocab_size)
-    validation = _StoredSet(data.validation, output, vocab_size)
-    return _StoredSamples(training, validation, seed, global_batch_size, validation_samples)
+    training = StoredSet(data.sources, output, vocab_size)
+    validation = StoredSet(data.validation, output, vocab_size)
+    slots = BatchSlots(global_batch_size, changes)
+    return _StoredSamples(training, validation, seed, slots, validation_samples)
 
 
-class _StoredSet:
+class StoredSet:
     def __init__(self, sources: list[PreparedSource], output: str, vocab_size: int) -> None:
         self._sources = sources
         self._output = output
@@ -57,7 +59,7 @@ class _StoredSet:
         self._shard = lru_cache(None)(self._open_shard)
         self._block = lru_cache(_KEPT_BLOCKS)(self._read_block)
         self.sizes = [firsts[-1] for firsts in self._firsts]
-        self.weights = [s.weight or size for s, size in zip(sources, self.sizes, strict=True)]
+        self.weights = first_weights(sources, self.sizes)
 
     def lengths(self, ids: Sequence[SampleId]) -> NDArray[np.int64]:
         return np.array(self._each(self._length, ids), np.int64)
@@ -117,17 +119,16 @@ class _StoredSet:
 
 class _StoredSamples:
     def __init__(
-        self, training: _StoredSet, validation: _StoredSet, seed: int, batch_size: int, limit: int
+        self, training: StoredSet, validation: StoredSet, seed: int, slots: BatchSlots, limit: int
     ) -> None:
         self.training = training
         self.validation = validation
-        self._batch_size = batch_size
-        self._training_order = TrainingOrder(training.sizes, training.weights, seed)
+        self._slots = slots
+        self._training_order = TrainingOrder(training.sizes, training.weights, seed, slots.mixes)
         self._validation_order = ValidationOrder(validation.sizes, validation.weights, limit)
 
     def training_ids(self, batch: int) -> list[SampleId]:
-        slots = range((batch - 1) * self._batch_size, batch * self._batch_size)
-        return [self._training_order[slot] for slot in slots]
+        return [self._training_order[slot] for slot in self._slots[batch]]
 
     def validation_ids(self) -> list[SampleId]:
         return [self._validation_order[row] for row in range(len(self._validation_order))]
