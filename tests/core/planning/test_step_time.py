@@ -70,7 +70,8 @@ def test_a_pipelines_time_is_near_that_of_playing_its_schedule(layers, pp, chunk
     assume(chunks <= min(layout.stage_layers))
     head = work.head_flops / work.layer_flops
     expected = pytest.approx(played(layout, count, head, handover), rel=0.1)
-    assert pipeline_seconds(layout, count, 1, head, handover) == expected
+    shape = layout.stage_layers, layout.interleave
+    assert pipeline_seconds(*shape, count, 1, head, handover) == expected
 
 
 def test_each_part_of_a_step_is_there_only_if_the_layout_has_it():
@@ -95,6 +96,17 @@ def test_each_zero_stage_costs_more_and_overlap_hides_only_a_part():
     )
     assert 0 < hidden[0] < hidden[1] < hidden[2]
     assert all(some < whole for some, whole in zip(hidden, exposed, strict=True))
+
+
+def test_a_micro_batch_costs_only_the_rows_that_it_holds():
+    def timed(size):
+        layout = layout_with().model_copy(update={"micro_batch_size": size})
+        return step_time(WORK, layout), forward_seconds(WORK, layout)
+
+    # A replica has 16 rows: in one micro-batch, and in two.
+    assert timed(64) == timed(16)
+    assert timed(15) == timed(8)
+    assert timed(15)[0].batch == 0
 
 
 def test_the_one_measured_step_is_foretold():

@@ -99,7 +99,7 @@ class Candidates:
         largest = max(1, tokens // self.work.sequence_length)
         fewest = max(split.pp, math.ceil(rows / largest))
         counts = {fewest + 1, fewest + 2, *(fewest << n for n in range(largest.bit_length() + 1))}
-        # For a number of micro-batches, the smallest size that holds the rows pads the least.
+        # For a number of micro-batches, the smallest size that holds the rows is the leanest.
         return sorted({math.ceil(rows / count) for count in counts})
 
 

@@ -77,10 +77,11 @@ def _fastest_first(
             continue
         if entry == "split":
             add("plain", candidates.fastest(layout) if can_fit(candidates, layout) else ())
+        elif not fits(work, layout):
+            # Interleaving saves no memory, so a plain layout fails for all that it stands for.
+            add(entry, candidates.leaner(layout))
         elif entry == "plain":
-            add("plain", candidates.leaner(layout))
-            # Interleaving saves no memory.
-            add("final", candidates.interleaved(layout) if fits(work, layout) else ())
-        elif fits(work, layout):
+            add("final", candidates.interleaved(layout))
+        else:
             settled.add((layout.tp, layout.pp))
             yield layout

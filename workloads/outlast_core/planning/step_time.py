@@ -62,10 +62,12 @@ def step_seconds(work: Workload, layout: Layout) -> float:
 
 
 def step_time(work: Workload, layout: Layout) -> StepTime:
-    count, tokens = work.micro_batches(layout)
+    count, tokens = _micro_batches(work, layout)
     costs = _costs(work, layout, tokens, layout.recompute)
     handover = _handover_seconds(work, layout, tokens)
-    passes = pipeline_seconds(layout, count, costs.layer, costs.head, handover) * _delay(layout)
+    passes = _delay(layout) * pipeline_seconds(
+        layout.stage_layers, layout.interleave, count, costs.layer, costs.head, handover
+    )
     # In micro-batches on a mean stage: a replica's fair share, and what the busiest has beyond it.
     fair = work.global_batch_size * work.tokens_per_sample / layout.dp / tokens / layout.pp
     beyond = count / layout.pp - fair
@@ -86,50 +88,57 @@ def step_time(work: Workload, layout: Layout) -> StepTime:
 
 def least_seconds_of_split(work: Workload, layout: Layout) -> float:
     """A bound for all layouts with the same replicas, TP degree and stages."""
+    # No overhead of a micro-batch, and the shortest filling and draining.
     costs = _costs(work, layout, _ENDLESS_TOKENS, "none")
-    passes = _least_passes(layout, work.samples(layout.dp), costs)
-    return passes * work.tokens_per_sample / _ENDLESS_TOKENS
+    passes = _least_passes(work, layout, work.samples(layout.dp), _ENDLESS_TOKENS, costs)
+    passes *= work.tokens_per_sample / _ENDLESS_TOKENS
+    sent = (work.value_bytes + 4) * work.most_parameters(layout)
+    return passes + _exposed(work, sent * _replica_seconds_per_byte(work, layout), behind=passes)
 
 
 def least_seconds_interleaved(work: Workload, layout: Layout) -> float:
     """A bound for all layouts that differ only in their interleave."""
-    count, tokens = work.micro_batches(layout)
+    count, tokens = _micro_batches(work, layout)
     costs = _costs(work, layout, tokens, layout.recompute)
     replicas = _replica_seconds(work, layout, work.most_parameters(layout), count, costs)
-    return _least_passes(layout, count, costs) + replicas
+    return _least_passes(work, layout, count, tokens, costs) + replicas
 
 
 def forward_seconds(work: Workload, layout: Layout) -> float:
     """What the busiest worker computes in its layers' forward passes in a step."""
-    count, tokens = work.micro_batches(layout)
+    count, tokens = _micro_batches(work, layout)
     return count * max(layout.stage_layers) * _costs(work, layout, tokens, "none").compute / 3
 
 
 def pipeline_seconds(
-    layout: Layout, count: int, layer: float, head: float, handover: float
+    stages: tuple[int, ...], chunks: int, count: int, layer: float, head: float, handover: float
 ) -> float:
     """How long the passes of schedule.py take, given a micro-batch's seconds in each part."""
-    stages, pp, chunks = layout.stage_layers, layout.pp, layout.interleave
-    longest = max(stages)
+    pp, longest = len(stages), max(stages)
     # A send blocks nothing, but 1F1B has no further micro-batch to run until the answer is back.
     trips = 2 * handover * chunks * (pp - 1) / pp
     # The stages' chunks take turns, and in each turn all wait for the longest.
     last_turn = (stages[-1] // chunks - longest // chunks) * layer + head - trips / chunks
     pace = longest * layer + trips + max(last_turn, 0)
     crossing = sum(stages) * layer + head + 2 * handover * (pp * chunks - 1)
-    return _through_pipeline(count, pace, crossing, chunks)
-
-
-def _least_passes(layout: Layout, count: int, costs: _Costs) -> float:
-    stages, layer = layout.stage_layers, costs.layer
-    pace = max(max(stages) * layer, stages[-1] * layer + costs.head)
-    chunks = min(MAX_INTERLEAVE, min(stages))
-    return _through_pipeline(count, pace, sum(stages) * layer + costs.head, chunks) * _delay(layout)
-
-
-def _through_pipeline(count: int, pace: float, crossing: float, chunks: int) -> float:
-    """With fewer micro-batches than stages it never fills, and the second term is the larger."""
+    # With fewer micro-batches than stages it never fills, and the second term is the larger.
     return max(count * pace + (crossing - pace) / chunks, crossing + (count - 1) * pace / chunks)
+
+
+def _micro_batches(work: Workload, layout: Layout) -> tuple[int, float]:
+    """The busiest replica's, and their mean tokens: a short last one is not padded."""
+    count, _ = work.micro_batches(layout)
+    return count, work.samples(layout.dp) * work.tokens_per_sample / count
+
+
+def _least_passes(
+    work: Workload, layout: Layout, count: int, tokens: float, costs: _Costs
+) -> float:
+    """Under the best interleave."""
+    stages = layout.stage_layers
+    seconds = costs.layer, costs.head, _handover_seconds(work, layout, tokens)
+    interleaves = range(1, min(MAX_INTERLEAVE, *stages) + 1) if layout.pp > 1 else (1,)
+    return _delay(layout) * min(pipeline_seconds(stages, v, count, *seconds) for v in interleaves)
 
 
 def _delay(layout: Layout) -> float:
@@ -185,11 +194,7 @@ def _replica_seconds(
     dp, device, layers = layout.dp, work.device, max(layout.stage_layers)
     if dp == 1:
         return 0.0
-    link = device.link_bandwidth
-    if work.workers_per_node % (dp * layout.tp):
-        # The replicas that share a node pool their network adapters.
-        link = min(link, device.network_bandwidth * max(1, work.workers_per_node // layout.tp))
-    per_byte = (dp - 1) / dp / (_LINK_SHARE * link)
+    per_byte = _replica_seconds_per_byte(work, layout)
     messages = layers * _MESSAGE_SECONDS * math.log2(dp)
     gather = messages + work.value_bytes * parameters * per_byte
     scatter = messages + 4 * parameters * per_byte
@@ -205,6 +210,15 @@ def _replica_seconds(
         return turns * (gathering + both + end)
     scattering = end + _exposed(work, scatter, backward) + 4 * copying
     return gathering + scattering * (turns if layout.zero == 2 else 1)
+
+
+def _replica_seconds_per_byte(work: Workload, layout: Layout) -> float:
+    dp, link = layout.dp, work.device.link_bandwidth
+    if work.workers_per_node % (dp * layout.tp):
+        # The replicas that share a node pool their network adapters.
+        adapters = max(1, work.workers_per_node // layout.tp)
+        link = min(link, work.device.network_bandwidth * adapters)
+    return (dp - 1) / dp / (_LINK_SHARE * link)
 
 
 def _exposed(work: Workload, transfer: float, behind: float) -> float:
