@@ -5,23 +5,22 @@ from typing import TYPE_CHECKING, Any
 from outlast.extras import require_train_extra
 
 if TYPE_CHECKING:
-    from outlast_core.planning.planner import Plan
+    from outlast_core.planning.layout import Layout
+    from outlast_core.planning.workload import Workload
 
 _GIB = 2**30
 
 
-def dry_run_figures(plan: Plan) -> dict[str, Any]:
+def dry_run_figures(work: Workload, layout: Layout) -> dict[str, Any]:
     """Both memories of a stage include the same allowance for what is not a tensor."""
     require_train_extra()
-    from outlast_core.planning.memory import USABLE_SHARE, stage_bytes, tensor_bytes
+    from outlast_core.planning.memory import USABLE_SHARE, allowance_bytes, memory_by_part
     from outlast_train.dry_run.step import dry_runs
 
-    work, layout = plan.work, plan.layout
-    assert work is not None
     stages = []
     for stage, run in enumerate(dry_runs(work, layout, range(layout.pp))):
-        planned = stage_bytes(work, layout, stage)
-        allowance = planned - tensor_bytes(work, layout, stage)
+        parts = memory_by_part(work, layout, stage)
+        planned, allowance = sum(parts.values()), allowance_bytes(parts)
         stages.append(
             {
                 "stage": stage,

@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from outlast.dry_run import dry_run_figures, dry_run_table
+from outlast.dry_run import dry_run_figures
 from outlast.extras import require_train_extra
 from outlast.options import JobFile, OnlyJob, Overrides
 from outlast_api.architecture import Architecture
@@ -57,16 +57,14 @@ def plan(
         candidates = candidates_of(spec, work)
         plans = best_plans(candidates, spec.nodes.count, _LAYOUTS_SHOWN)
         figures = figures_of(spec, candidates, plans)
-        text = text_of(spec, figures)
         if dry_run:
-            figures["dryRun"] = dry_run_figures(plans[0])
-            text += f"\n\n{dry_run_table(figures['dryRun'])}"
+            figures["dryRun"] = dry_run_figures(work, plans[0].layout)
         if as_json:
             print(json.dumps(figures | {"kind": link.job.kind, "name": link.job.metadata.name}))
         elif len(links) > 1:
-            print(f"{link.job.reference}\n{textwrap.indent(text, '  ')}")
+            print(f"{link.job.reference}\n{textwrap.indent(text_of(spec, figures), '  ')}")
         else:
-            print(text)
+            print(text_of(spec, figures))
 
 
 def model_of(link: Link) -> Architecture:

@@ -16,7 +16,7 @@ from outlast_core.planning.workload import Workload
 
 Figures = dict[str, Any]
 
-_MOST_NODE_COUNTS = 40
+_MOST_NODE_COUNTS = 128
 
 
 def figures_of(spec: JobSpec, candidates: Candidates, plans: list[Plan]) -> Figures:
@@ -34,7 +34,7 @@ def figures_of(spec: JobSpec, candidates: Candidates, plans: list[Plan]) -> Figu
         "globalBatchSize": work.global_batch_size,
         "device": work.device.name,
         **_of_plan(chosen),
-        "reasons": why_chosen(candidates, layout),
+        "reasons": why_chosen(candidates, layout, [other.layout for other in plans[1:]]),
         "fullestStage": stage,
         "memoryGiBByPart": {k: _gib(v) for k, v in memory_by_part(work, layout, stage).items()},
         "stepSecondsByPart": {k: _round(v) for k, v in step_time(work, layout)._asdict().items()},
@@ -99,7 +99,7 @@ def _host_memory(
 
 
 def _gib(size: float) -> float:
-    return round(size / 2**30, 2)
+    return round(size / 2**30, 3)
 
 
 def _round(value: float, digits: int = 4) -> float:

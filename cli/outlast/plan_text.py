@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from itertools import groupby
 from typing import Any
 
+from outlast.dry_run import dry_run_table
 from outlast.plan_figures import Figures
 from outlast_api.job import JobSpec
 from outlast_api.training_spec import SAMPLE_NAMES
@@ -31,6 +32,8 @@ def text_of(spec: JobSpec, figures: Figures) -> str:
         sections.append(_alternatives(figures["alternatives"]))
     if len(figures["byNodeCount"]) > 1:
         sections.append(_by_node_count(figures["byNodeCount"]))
+    if "dryRun" in figures:
+        sections.append(dry_run_table(figures["dryRun"]))
     return "\n\n".join(sections)
 
 
@@ -68,11 +71,11 @@ def _costs(spec: JobSpec, figures: Figures) -> dict[str, Any]:
     rows = {
         "Memory": [
             f"{figures['memoryGiB']:.1f} GiB for each worker (estimate)",
-            ", ".join(f"{name} {size:.1f}" for name, size in memory),
+            ", ".join(f"{name} {size:.1f}" for name, size in memory if size >= 0.05),
         ],
         "Host memory": _host_memory(figures["hostMemory"]) if figures["hostMemory"] else [],
         "Step": [
-            f"{seconds:.3g} s at {figures['mfu']:.0%} MFU (estimate{bound})",
+            f"{_amount(seconds)} s at {figures['mfu']:.0%} MFU (estimate{bound})",
             ", ".join(f"{name} {share:.0%}" for name, share in shares if share >= 0.005),
         ],
     }
@@ -111,6 +114,8 @@ def _by_node_count(entries: list[Figures]) -> str:
         for shape, group in alike.items()
     )
     title = "By node count, with as many replicas as there is room for"
+    if len(entries) <= entries[-1]["count"] - entries[0]["count"]:
+        title += f" ({len(entries)} counts, evenly spaced)"
     return _table(title, [*_SHAPE.values(), "MFU", "Nodes"], rows)
 
 
@@ -135,7 +140,7 @@ def _table(title: str, header: Sequence[str], rows: Iterable[Sequence[Any]]) -> 
 
 
 def _amount(value: float) -> str:
-    return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
+    return f"{value:,.0f}" if value >= 99.95 else f"{value:.3g}"
 
 
 def _bytes(size: float) -> str:

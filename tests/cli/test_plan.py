@@ -62,6 +62,14 @@ def test_the_text_has_reasons_a_warning_and_the_counts_on_which_nothing_fits():
     assert re.search(r"nothing fits +1\n", text)
 
 
+def test_each_node_count_is_planned_or_the_text_says_that_some_are_left_out():
+    def on(count):
+        return "--set", f"spec.nodes={{count: {count}, min: 1}}"
+
+    assert [each["count"] for each in planned("tiny", *on(64))["byNodeCount"]] == [*range(1, 65)]
+    assert "(101 counts, evenly spaced)" in outlast("plan", "tiny", *on(200)).stdout
+
+
 def test_a_cpu_job_in_epochs_has_a_layout_but_no_steps():
     plan = planned("tiny", "--set", "spec.training={epochs: 2}", "--set", "spec.nodes.count=3")
     assert (plan["steps"], plan["nodes"], plan["dp"], plan["device"]) == (None, 3, 3, "cpu")

@@ -41,6 +41,8 @@ def test_nodes_without_room_for_two_snapshots_are_too_few():
         ({"requests": {"memory": "256Gi"}}, None, (256 * GIB, None)),
         ({"limits": {"memory": "1.5T"}}, None, (15 * 10**11, 15 * 10**11)),
         ({"requests": {"memory": 1000}, "limits": {"memory": "2e9"}}, "1Gi", (1000, GIB)),
+        ({"requests": {"memory": ".5Ti"}, "limits": {"memory": "2E12"}}, None, (2**39, 2 * 10**12)),
+        ({"requests": {"memory": "1e999999"}, "limits": {"memory": "-1"}}, "NaN", (None, None)),
         ({"limits": {"memory": "plenty"}, "requests": []}, "3GB", (None, None)),
     ],
 )

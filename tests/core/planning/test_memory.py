@@ -1,12 +1,14 @@
 """The memory model on its own, and against published runs."""
 
 import csv
+from itertools import pairwise
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from outlast_api.architecture import Architecture
+from outlast_core.planning.candidates import split_layers
 from outlast_core.planning.devices import known_gpu
 from outlast_core.planning.layout import Layout
 from outlast_core.planning.memory import (
@@ -103,21 +105,43 @@ def bytes_in_their_engine(row, work, layout):
     states = 2 * work.model.hidden_size * work.value_bytes  # of a token, at a layer's two norms
     more = 0
     if row["id"].startswith("layouts-"):
-        parts["gradients"] /= 2
+        parts["gradients"] = parts.get("gradients", 0) / 2
     if "unfused RMSNorm" in row["notes"] and layout.recompute == "none":
         more += 2 * states
     if row["sequence_parallel"] == "no":
         more += states * (1 - 1 / layout.tp)
-    if row["id"].startswith(("megatron-", "nemo-", "dgxc-")):
+    if row["id"].startswith(("megatron-", "nemo-", "dgxc-", "nanotron-")):
         more -= states * (1 - 1 / layout.tp)
+    if row["id"].startswith("nanotron-"):
+        # The gate's activation, which Outlast computes again.
+        more += work.value_bytes * work.model.ffn_size / layout.tp
     parts["activations"] *= 1 + more / kept_bytes(work, layout.tp, layout.recompute)
     return sum(parts.values())
 
 
 def test_what_ran_out_of_memory_elsewhere_does_not_fit(published):
     failed = [(work, layout) for row, work, layout in published if row["outcome"] == "OOM"]
-    assert failed
-    assert not any(fits(*case) for case in failed)
+    assert len(failed) == 5
+    for work, layout in failed:
+        ours = layout.model_copy(update={"stage_layers": split_layers(work, layout.pp)})
+        assert (fits(work, layout), fits(work, ours)) == (False, False)
+
+
+def nanotrons_stages(model, pp):
+    """It ends a stage with the layer that takes it past its share, so the first is the longest."""
+    whole = model.layers + model.embedding_parameters / model.layer_parameters
+    ends = [min(int(whole * stage / pp) + 1, model.layers) for stage in range(1, pp + 1)]
+    return tuple(end - start for start, end in pairwise([0, *ends]))
+
+
+@pytest.mark.parametrize("name", ["8.86b-8", "8.86b-32", "80b-32", "80b-64"])
+def test_memory_is_near_that_of_an_engine_with_fp32_gradients(published, name):
+    row, work, layout = next(case for case in published if case[0]["id"] == f"nanotron-{name}")
+    layout = layout.model_copy(update={"stage_layers": nanotrons_stages(work.model, layout.pp)})
+    # Its peak is that of torch's allocator, in GiB.
+    runtime = memory_by_part(work, layout, 0)["runtime"]
+    tensors = bytes_in_their_engine(row, work, layout) - runtime
+    assert tensors / 2**30 == pytest.approx(float(row["peak_memory"]), rel=0.15)
 
 
 def test_published_runs_fit_exactly_if_they_ran_given_how_their_engines_differ(published):

@@ -1,4 +1,3 @@
-import csv
 import math
 import re
 from itertools import chain, combinations, pairwise, product
@@ -8,14 +7,14 @@ import pytest
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
-from outlast_api.architecture import Architecture
 from outlast_api.errors import InputError
 from outlast_api.jobfile import load_job
 from outlast_core.planning.candidates import candidates_of, split_layers
+from outlast_core.planning.correction import Correction
 from outlast_core.planning.devices import GPU_NAMES, cpu_device, detected_gpu, known_gpu
-from outlast_core.planning.layout import Layout
-from outlast_core.planning.memory import fits, peak_bytes
-from outlast_core.planning.planner import NothingFitsError, plan_layout
+from outlast_core.planning.memory import fits
+from outlast_core.planning.planner import NothingFitsError, best_plans, plan_layout
+from outlast_core.planning.reasons import why_chosen
 from outlast_core.planning.search import idle_factor
 from outlast_core.planning.step_time import step_seconds
 from outlast_core.planning.workload import Workload
@@ -78,6 +77,16 @@ def test_a_pinned_interleave_gets_stages_that_are_long_enough_or_an_error():
         plan(example("7b", "spec.parallelism={pp: 10, interleave: 4}"), 5, H100)
 
 
+def test_a_choice_is_not_called_the_fastest_beside_a_faster_one_that_idles_nodes():
+    def reason(batch_size):
+        spec = example("7b")
+        candidates = candidates_of(spec, plan(spec, 8, H100, batch_size).work)
+        chosen, *others = (each.layout for each in best_plans(candidates, 8, most=4))
+        return why_chosen(candidates, chosen, others)[0]
+
+    assert (reason(1), reason(2304)) == ("fastest that leaves at most one node idle", "fastest")
+
+
 def test_only_a_pinned_tp_spans_nodes():
     assert plan(spec_with(), 2, CPU, batch_size=1).layout.tp == 1
     pinned = plan(spec_with("nodes.count=2", "parallelism.tp=2"), 5, CPU, batch_size=8)
@@ -108,7 +117,8 @@ def jobs(draw, most_layers=40):
         nodes={"count": 8, "gpusPerNode": gpus},
         parallelism=pins,
     )
-    return spec, draw(st.integers(1, 12)), known_gpu(one_of(*GPU_NAMES)) if gpus else CPU
+    gpu = Correction(network=one_of(1, 1, 0.1, 0.001)).applied_to(known_gpu(one_of(*GPU_NAMES)))
+    return spec, draw(st.integers(1, 12)), gpu if gpus else CPU
 
 
 def plan_or_error(job):
@@ -262,61 +272,3 @@ def test_other_gpus_are_taken_to_have_slow_links():
         assert detected_gpu(name, GIB).link_bandwidth < H100.link_bandwidth / 10
     with pytest.raises(InputError, match="a100-40gb, a100-80gb, h100-80gb, h200, b200"):
         known_gpu("v100")
-
-
-@pytest.fixture
-def published(shared):
-    with (shared / "layouts.csv").open(encoding="utf-8") as file:
-        rows = {row["id"]: row for row in csv.DictReader(file)}
-
-    def look_up(name):
-        row = rows[name]
-        size = {key: int(value) for key, value in row.items() if value.isdigit()}
-        model = Architecture(
-            hidden_size=size["hidden"],
-            ffn_size=size["ffn"],
-            vocab_size=size["vocab"],
-            **{key: size[key] for key in ("layers", "heads", "kv_heads")},
-        )
-        device = known_gpu(f"{row['gpu_type']}-80gb")
-        work = Workload(model, size["seq_len"], size["global_batch"], "bf16", device, 8)
-        layout = Layout(
-            dp=size["dp"],
-            tp=size["tp"],
-            stage_layers=split_layers(work, size["pp"]),
-            micro_batch_size=size["micro_batch"],
-            recompute=row["recompute"] or "none",
-        )
-        return row, work, layout
-
-    return look_up
-
-
-FURTHER_OFF = pytest.mark.xfail(reason="15.4% under, for no cause that is known", strict=True)
-
-
-@pytest.mark.parametrize(
-    "name", [pytest.param("8.86b-8", marks=FURTHER_OFF), "8.86b-32", "80b-32", "80b-64"]
-)
-def test_memory_is_near_that_of_an_engine_with_fp32_gradients(published, name):
-    row, work, layout = published(f"nanotron-{name}")
-    # nanotron also keeps the gate's activation, which Outlast computes again.
-    tokens = layout.pp * layout.micro_batch_size * work.sequence_length
-    activation = 2 * tokens * layout.stage_layers[0] * work.model.ffn_size / layout.tp
-    expected = pytest.approx(float(row["peak_memory"]), rel=0.15)
-    assert (peak_bytes(work, layout) + activation) / GIB == expected
-
-
-@pytest.mark.parametrize(
-    "name",
-    [
-        "13b-64-mb2tp1pp1",
-        "13b-64-mb1tp1pp1-normk",
-        "65b-64-mb1tp2pp4-nosp",
-        "65b-64-mb1tp2pp2-sp",
-        "65b-64-mb2tp2pp4-sp",
-    ],
-)
-def test_what_ran_out_of_memory_does_not_fit(published, name):
-    row, work, layout = published(f"layouts-{name}")
-    assert (row["outcome"], fits(work, layout)) == ("OOM", False)

@@ -1,6 +1,5 @@
 """What snapshots need of a GPU node's own memory. On a CPU, memory.py counts them."""
 
-import re
 from typing import Any, NamedTuple
 
 from outlast_api.pod_spec import CONTAINER, PodTemplate
@@ -16,8 +15,6 @@ _LEAST_SHARES = 2
 _WANTED_SHARES, _WANTED_SHARES_ALONE = 5, 3
 _PROCESS_BYTES = 4 * 2**30
 _SNAPSHOT_VOLUME = "outlast-shm"
-_UNITS = {"": 1} | {unit: 1000**power for power, unit in enumerate("kMGTPE", 1)}
-_UNITS |= {f"{unit}i": 1024**power for power, unit in enumerate("KMGTPE", 1)}
 
 
 class PodMemory(NamedTuple):
@@ -65,5 +62,13 @@ def _bytes_at(tree: Any, *keys: str) -> int | None:
     """None also for what is no quantity, which Kubernetes refuses by name."""
     for key in keys:
         tree = tree.get(key) if isinstance(tree, dict) else None
-    match = re.fullmatch(r"([0-9]{1,20}(?:\.[0-9]+)?(?:e[0-9]{1,2})?)([A-Za-z]*)", str(tree))
-    return int(float(match[1]) * _UNITS[match[2]]) if match and match[2] in _UNITS else None
+    if tree is None:
+        return None
+    # Here, since the library takes a third of a second to load.
+    from kubernetes.utils import parse_quantity
+
+    try:
+        size = int(float(parse_quantity(tree)))
+    except ValueError, ArithmeticError:
+        return None
+    return size if size > 0 else None

@@ -4,6 +4,7 @@ import math
 from typing import NamedTuple
 
 from outlast_api.job import Recompute
+from outlast_core.planning.host_memory import STATE_BYTES_PER_PARAMETER
 from outlast_core.planning.layout import Layout
 from outlast_core.planning.schedule import most_in_flight
 from outlast_core.planning.token_memory import (
@@ -35,13 +36,13 @@ def memory_by_part(work: Workload, layout: Layout, stage: int) -> dict[str, int]
     """What a worker of `stage` holds at its peak, in bytes. Empty parts are left out."""
     held = _held_parameters(work, layout, stage)
     moments = (_fullest_moment(work, layout, stage, held, each) for each in _counts(work, layout))
+    state = STATE_BYTES_PER_PARAMETER * held / layout.dp
     parts = {
         "weights": _weight_bytes(work, layout, stage, held),
-        # Master weights and two moments.
-        "optimizer": 12 * held / layout.dp,
+        "optimizer": state,
         **max(moments, key=sum)._asdict(),
         # Two snapshots share the memory that a CPU trains in.
-        "snapshots": 24 * held / layout.dp * work.device.is_cpu,
+        "snapshots": 2 * state * work.device.is_cpu,
         "runtime": _CPU_RUNTIME_BYTES if work.device.is_cpu else _GPU_RUNTIME_BYTES,
     }
     return {name: int(size) for name, size in parts.items() if size}
@@ -54,7 +55,12 @@ def stage_bytes(work: Workload, layout: Layout, stage: int) -> int:
 def tensor_bytes(work: Workload, layout: Layout, stage: int) -> int:
     """The part of a stage's peak that a dry run sees."""
     parts = memory_by_part(work, layout, stage)
-    return sum(parts.values()) - parts["runtime"] - parts.get("snapshots", 0)
+    return sum(parts.values()) - allowance_bytes(parts)
+
+
+def allowance_bytes(parts: dict[str, int]) -> int:
+    """Those of a stage's parts that a dry run cannot see."""
+    return parts["runtime"] + parts.get("snapshots", 0)
 
 
 def fullest_stage(work: Workload, layout: Layout) -> int:

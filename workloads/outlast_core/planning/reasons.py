@@ -19,9 +19,12 @@ _CAUSES = {
 }
 
 
-def why_chosen(candidates: Candidates, layout: Layout) -> list[str]:
+def why_chosen(candidates: Candidates, layout: Layout, others: list[Layout]) -> list[str]:
     work = candidates.work
     first = "uses the most workers, as replicas if possible" if work.device.is_cpu else "fastest"
+    seconds = step_seconds(work, layout)
+    if not work.device.is_cpu and any(step_seconds(work, other) < seconds for other in others):
+        first += " that leaves at most one node idle"
     pinned = [name for name, pin in candidates.pins.model_dump().items() if pin]
     first += f", with {', '.join(pinned)} pinned" if pinned else ""
     return [first, *_price_of_plainer(candidates, layout)]
