@@ -1,4 +1,4 @@
-"""Faults inside a rank. They wrap libraries' public functions, and none of Outlast's.
+"""Faults inside a rank. They wrap libraries' public functions, and Outlast's reduce-scatter.
 
 Moments: form, load, forward, totals and gradients (two collectives), update, save.
 """
@@ -14,6 +14,7 @@ import torch.distributed as dist
 import xxhash
 from torch.nn import functional
 
+from outlast_train.parallel import collectives
 from tests.chaos.corpus import NOT_FINITE, POISON
 from tests.chaos.switchboard import Switchboard
 
@@ -26,7 +27,7 @@ def install():
     _wrap(xxhash, "xxh3_64", rank.checksum)
     _wrap(functional, "embedding", rank.embed)
     _wrap(dist, "all_reduce", functools.partial(rank.collect, "totals"))
-    _wrap(dist, "reduce_scatter_single", functools.partial(rank.collect, "gradients"))
+    _wrap(collectives, "reduce_scatter", functools.partial(rank.collect, "gradients"))
     _wrap(import_module("torch.optim.adamw"), "adamw", rank.update)
     _wrap(torch.Tensor, "__mul__", rank.multiply)
 

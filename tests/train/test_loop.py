@@ -3,6 +3,7 @@
 import subprocess
 import sys
 from dataclasses import dataclass, replace
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -13,6 +14,7 @@ from outlast_train.engine import loop
 from outlast_train.engine.norms import GradientNorms
 from outlast_train.engine.share import Share
 from outlast_train.engine.totals import reduce_step
+from outlast_train.parallel import collectives
 from outlast_train.parallel.stage import build_stage
 from tests.train.jobs import (
     MODEL,
@@ -82,10 +84,12 @@ def test_a_step_that_is_not_finite_stops_all_ranks_and_changes_nothing(tmp_path,
 
 
 def count_collectives(attempt, host, batches, device):
-    with torch.profiler.profile() as profile:
+    with (
+        patch.object(collectives, "all_gather", wraps=collectives.all_gather) as gather,
+        patch.object(collectives, "reduce_scatter", wraps=collectives.reduce_scatter) as scatter,
+    ):
         train_rank(attempt, host, batches, device)
-    names = [event.name for event in profile.events() if event.name.startswith("c10d::")]
-    host.counts = [sum(kind in name for name in names) for kind in ("allgather", "reduce_scatter")]
+    host.counts = [gather.call_count, scatter.call_count]
     return host
 
 

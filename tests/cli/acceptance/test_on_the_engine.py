@@ -4,14 +4,13 @@ import time
 
 import pytest
 import torch
-import torch.distributed as dist
 
 from outlast.acceptance.jobs import default_job, trial_jobs
 from outlast.acceptance.verdicts import Evidence, Minimums, judge
 from outlast_core.attempt import Attempt, Vitals
 from outlast_core.output.link import MEASURE_LINK, read_link_speed
 from outlast_core.planning.devices import cpu_device
-from outlast_runtime.link_probe import measure_link_if_asked
+from outlast_runtime import link_probe
 from outlast_runtime.preparation import prepare_output
 from outlast_train.engine.loop import train
 from tests.train.jobs import make_job, make_layout, run
@@ -26,16 +25,16 @@ STOP = 8
 
 def probe(output, checkpoint=None):
     """With a clock that each all-gather moves by a second."""
-    sizes, gather = [], dist.all_gather_single
+    sizes, gather = [], link_probe.all_gather
 
     def counted(whole, own, group):
         sizes.append(whole.nbytes)
         gather(whole, own, group)
 
-    dist.all_gather_single = counted
+    link_probe.all_gather = counted
     time.perf_counter = lambda: len(sizes)
     attempt = Attempt(job=make_job(), output=output, layout=make_layout(3), checkpoint=checkpoint)
-    measure_link_if_asked(attempt, Vitals(), CPU, cpu_device(1))
+    link_probe.measure_link_if_asked(attempt, Vitals(), CPU, cpu_device(1))
     return sizes
 
 

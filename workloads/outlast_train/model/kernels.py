@@ -12,7 +12,7 @@ from torch.nn import functional
 
 from outlast_train.model import fused
 
-_CACHED_VALUES = 2**19
+_CACHED_VALUES = 2**18
 _LOG2_E = math.log2(math.e)
 # In fewer multiplications, oneDNN does not win back the cost of a call and of compiling a kernel.
 _ONEDNN_LEAST_WORK = 2**22
@@ -28,11 +28,19 @@ def cpu_multiplies_bf16() -> bool:
 
 
 @cache
+def _mkl_is_fast() -> bool:
+    """torch gives it fp32 products and `exp`, but it slows down on processors not from Intel."""
+    return "Intel" in torch.cpu.get_capabilities()["cpu_name"]
+
+
+@cache
 def _onednn_is_faster() -> bool:
-    """torch gives fp32 products to MKL: faster on Intel's processors, and half as fast on AMD's."""
     wide = torch.backends.cpu.get_cpu_capability() == "AVX512"
-    is_intel = "Intel" in torch.cpu.get_capabilities()["cpu_name"]
-    return wide and not is_intel and torch.backends.mkldnn.is_available()
+    return wide and not _mkl_is_fast() and torch.backends.mkldnn.is_available()
+
+
+def _adds_within_product(factor: Tensor) -> bool:
+    return factor.is_cuda or (factor.dtype == torch.float32 and not _onednn_is_faster())
 
 
 def product(left: Tensor, right: Tensor) -> Tensor:
@@ -69,9 +77,11 @@ def accumulate(total: Tensor | None, part: Tensor) -> Tensor:
 
 
 def add_product(total: Tensor | None, left: Tensor, right: Tensor) -> Tensor:
-    """Adds `left @ right` to an fp32 sum, in place. A GPU does it within the product's kernel."""
-    if not left.is_cuda:
+    """Adds `left @ right` to an fp32 sum, in place."""
+    if not _adds_within_product(left):
         return accumulate(total, product(left, right))
+    if left.dtype == torch.float32:
+        return left @ right if total is None else total.addmm_(left, right)
     if total is None:
         return torch.mm(left, right, out_dtype=torch.float32)
     return torch.addmm(total, left, right, out_dtype=torch.float32, out=total)
@@ -96,8 +106,8 @@ def exponentiate(logits: Tensor, peaks: Tensor) -> Tensor:
         return fused.exponentiate(logits, peaks)
     sums = []
     for block, block_peaks in in_cache(logits, peaks):
-        # On a CPU, exp2 is several times as fast as exp.
-        powers = block.float().sub_(block_peaks).mul_(_LOG2_E).exp2_()
+        exponents = block.float().sub_(block_peaks)
+        powers = exponents.exp_() if _mkl_is_fast() else exponents.mul_(_LOG2_E).exp2_()
         sums.append(powers.sum(1, keepdim=True))
         block.copy_(powers)
     return torch.cat(sums)
@@ -118,10 +128,10 @@ class _Project(torch.autograd.Function):
         (hidden,), weights = ctx.saved_tensors, ctx.weights
         of_hidden = product(gradients[0], weights[0])
         for gradient, weight in zip(gradients[1:], weights[1:], strict=True):
-            if hidden.is_cpu:
-                of_hidden += product(gradient, weight)
-            else:
+            if _adds_within_product(gradient):
                 of_hidden.addmm_(gradient, weight)
+            else:
+                of_hidden += product(gradient, weight)
         if ctx.postponed is not None:
             ctx.postponed.append(partial(_give_gradients, weights, gradients, hidden))
             return None, of_hidden, *(None for _ in weights)

@@ -19,13 +19,27 @@ Meanwhile = Callable[[], None]
 def all_gather(
     result: Tensor, own: Tensor, group: dist.ProcessGroup, meanwhile: Meanwhile | None = None
 ) -> None:
-    _run(partial(dist.all_gather_single, result, own, group=group), meanwhile)
+    if own.device.type == "cpu":
+        parts = result.view(group.size(), *own.shape).unbind()
+        _swap([own] * group.size(), parts, group, meanwhile)
+        parts[group.rank()].copy_(own)
+    else:
+        _run(partial(dist.all_gather_single, result, own, group=group), meanwhile)
 
 
 def reduce_scatter(
     result: Tensor, terms: Tensor, group: dist.ProcessGroup, meanwhile: Meanwhile | None = None
 ) -> None:
-    _run(partial(dist.reduce_scatter_single, result, terms, group=group), meanwhile)
+    if terms.device.type == "cpu":
+        parts = terms.view(group.size(), *result.shape).unbind()
+        arrivals = [torch.empty_like(result) for _ in parts[1:]]
+        arrivals.insert(group.rank(), parts[group.rank()])
+        _swap(parts, arrivals, group, meanwhile)
+        torch.add(arrivals[0], arrivals[1], out=result)
+        for arrival in arrivals[2:]:
+            result += arrival
+    else:
+        _run(partial(dist.reduce_scatter_single, result, terms, group=group), meanwhile)
 
 
 def _run(collective: Callable[..., Any], meanwhile: Meanwhile | None) -> None:
@@ -35,6 +49,23 @@ def _run(collective: Callable[..., Any], meanwhile: Meanwhile | None) -> None:
         collective = under_way.wait
     with waiting():
         collective()
+
+
+def _swap(
+    outgoing: Sequence[Tensor],
+    incoming: Sequence[Tensor],
+    group: dist.ProcessGroup,
+    meanwhile: Meanwhile | None,
+) -> None:
+    """With each other rank. gloo's own collectives copy more, and reduce all parts on all ranks."""
+    others = [(group.rank() + ahead) % group.size() for ahead in range(1, group.size())]
+    works = [dist.irecv(incoming[other], group=group, group_src=other) for other in others]
+    works += [dist.isend(outgoing[other], group=group, group_dst=other) for other in others]
+    if meanwhile:
+        meanwhile()
+    with waiting():
+        for work in filter(None, works):
+            work.wait()
 
 
 class _Audited(Comm):
