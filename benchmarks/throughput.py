@@ -1,8 +1,8 @@
 """Tokens per second of Outlast's engine beside the `transformers` Trainer and torchtitan.
 
 All train the same shape on the same rows of Python's own source, with AdamW and clipping, on the
-same cores. Each side first finds its best settings; then they take turns. A run's figure is its
-median step after the first, and a side's figure is its median run. Single runs go to stderr.
+same cores. Each side first finds its best settings; then Outlast takes turns with each peer, step
+by step. A figure is the median of the steps after the first. Single runs go to stderr.
 """
 
 import argparse
@@ -16,16 +16,20 @@ from dataclasses import replace
 from importlib.util import find_spec
 from itertools import product
 
+import numpy as np
 import torch
 from throughput_peak import FORMULA, flops_per_token, measured_peak
-from throughput_sides import SIDES, Figures, Runner, Side, set_as, speed_of
+from throughput_sides import SIDES, Figures, Runner, Side, contest, set_as
 from throughput_trial import CLOCKS, Trial, make_job, source_rows
 
 from outlast_api.model_spec import PRESETS
 
 NEAR_PEAK = 0.7
 """Above this share of the peak, the goal is to halve what a peer leaves unused."""
-COLUMNS = "Preset", "Vocabulary", "Precision", "Workers", "Side", "Settings", "Tokens/s", "Of peak"
+COLUMNS = (
+    *("Preset", "Vocabulary", "Precision", "Workers", "Peer", "Its tokens/s", "Outlast's"),
+    *("Lead (quartiles)", "Goal", "The peer's settings", "Outlast's"),
+)
 
 
 def sizes_for(workers: int, options: argparse.Namespace) -> list[int]:
@@ -38,39 +42,41 @@ def best_settings(runner: Runner, trial: Trial, options: argparse.Namespace) -> 
     trial = replace(trial, switches=frozenset(offered) & set(options.on))
     tried = [switch for switch in offered if switch not in options.on + options.off]
     sizes = sizes_for(trial.workers, options)
-    if len(sizes) == 1 and not tried and options.repeats:
+    if len(sizes) == 1 and not tried:
         return Figures(0, sizes[0], trial.switches)
     return runner.search(trial, sizes, tried)
 
 
-def take_turns(
-    runners: list[Runner], trial: Trial, options: argparse.Namespace
-) -> dict[Side, list[Figures]]:
-    best = {runner: best_settings(runner, trial, options) for runner in runners}
-    runs: dict[Side, list[Figures]] = {runner.side: [] for runner in runners}
-    for _, runner in product(range(options.repeats), runners):
-        runs[runner.side].append(runner.measure(set_as(trial, best[runner])))
-    return {runner.side: runs[runner.side] or [best[runner]] for runner in runners}
+def speed_cell(figures: Figures, peak_speed: float) -> str:
+    speed = f"{figures.tokens_per_second:,.0f} ({figures.tokens_per_second / peak_speed:.0%})"
+    return ", ".join(filter(None, [speed, figures.remarks]))
 
 
-def median_run(runs: list[Figures]) -> Figures:
-    return sorted(runs, key=speed_of)[len(runs) // 2]
+def cells_of(peer: Side, ours: Figures, theirs: Figures, peak_speed: float) -> list[str]:
+    lead = goal = ""
+    if ours.step_seconds and theirs.step_seconds:
+        ratios = np.divide(theirs.step_seconds, ours.step_seconds)
+        low, ratio, high = np.quantile(ratios, [0.25, 0.5, 0.75])
+        lead = f"{ratio:.2f} ({low:.2f} to {high:.2f})"
+        share = theirs.tokens_per_second / peak_speed
+        wanted = (1 + share) / 2 / share if share > NEAR_PEAK else peer.goal
+        goal = f"{wanted:.2f}, {'met' if ratio >= wanted else 'missed'}"
+    speeds = speed_cell(theirs, peak_speed), speed_cell(ours, peak_speed)
+    return [peer.title, *speeds, lead, goal, theirs.settings, ours.settings]
 
 
-def rows_of(runs: dict[Side, list[Figures]], peak_speed: float) -> Iterator[list[str]]:
-    ours = runs.get(SIDES["outlast"])
-    for side, theirs in runs.items():
-        figures = median_run(theirs)
-        share = figures.tokens_per_second / peak_speed
-        speed = ", ".join(filter(None, [f"{figures.tokens_per_second:,.0f}", figures.remarks]))
-        lead = goal = ""
-        if ours and theirs is not ours and all(map(speed_of, theirs)):
-            ratios = [speed_of(a) / speed_of(b) for a, b in zip(ours, theirs, strict=True)]
-            ratio = speed_of(median_run(ours)) / speed_of(figures)
-            lead = f"{ratio:.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
-            wanted = (1 + share) / 2 / share if share > NEAR_PEAK else side.goal
-            goal = f"{wanted:.2f}, {'met' if ratio >= wanted else 'missed'}"
-        yield [side.title, figures.settings, speed, f"{share:.0%}", lead, goal]
+def rows_of(
+    runners: list[Runner], trial: Trial, options: argparse.Namespace, peak_speed: float
+) -> Iterator[list[str]]:
+    training = trial.job.training.model_copy(update={"steps": 1 + options.search_steps})
+    short = replace(trial, job=trial.job.model_copy(update={"training": training}))
+    best = {runner: set_as(trial, best_settings(runner, short, options)) for runner in runners}
+    ours, *peers = runners
+    if not peers:
+        alone = ours.measure(best[ours])
+        yield ["", "", speed_cell(alone, peak_speed), "", "", "", alone.settings]
+    for peer in peers:
+        yield cells_of(peer.side, *contest(ours, peer, (best[ours], best[peer])), peak_speed)
 
 
 def parse_options() -> argparse.Namespace:
@@ -91,16 +97,19 @@ def parse_options() -> argparse.Namespace:
     add("--length", type=int, default=256, help="tokens in a row")
     add("--batch", type=int, default=8, help="rows in a step")
     add("--micro-batches", nargs="+", type=int, default=[2, 4, 8])
-    add("--steps", type=int, default=3, help="timed steps in a run")
-    add("--repeats", type=int, default=3, help="turns; 0 takes each side's best run of the search")
+    add("--search-steps", type=int, default=2, help="timed steps with each setting")
+    add("--steps", type=int, default=7, help="timed steps with the best settings")
     add("--threads", type=int, default=torch.get_num_threads(), help="of all workers together")
     add("--clock", choices=CLOCKS, default="wall", help="cpu suits a busy machine")
     options = parser.parse_args()
     options.on += ["compiled"] * options.compile_peer
     on_cpu = options.gpu is None
     options.workers = options.workers or ([1, 2] if on_cpu and options.threads % 2 == 0 else [1])
-    if min(options.steps, options.batch, *options.workers, *options.micro_batches) < 1:
-        parser.error("--steps, --batch, --workers and --micro-batches must be at least 1")
+    options.sides = list(dict.fromkeys(["outlast", *options.sides]))
+    if min(options.search_steps, options.batch, *options.workers, *options.micro_batches) < 1:
+        parser.error("--search-steps, --batch, --workers and --micro-batches must be at least 1")
+    if options.steps < options.search_steps:
+        parser.error("--steps must be at least --search-steps")
     if missing := [SIDES[name].package for name in options.sides if name not in installed]:
         parser.error(f"--sides: {missing[0]} is not installed; see docs/benchmarks.md")
     if not on_cpu and options.workers != [1]:
@@ -127,11 +136,10 @@ def main() -> None:
     multiprocessing.set_forkserver_preload(["throughput_sides"])
     peaks = measure_peaks(options)
     listed = ", ".join(f"{peak / 1e9:,.0f} in {precision}" for precision, peak in peaks.items())
-    columns = [*COLUMNS, "Outlast's lead (range)", "Goal"]
     print(
         f"torch {torch.__version__}, {options.threads} threads, {options.clock} clock, "
         f"{options.batch} rows of {options.length} tokens in a step\n"
-        f"Peak GFLOP/s: {listed}\n{FORMULA}\n\n| {' | '.join(columns)} |\n|{'---|' * len(columns)}",
+        f"Peak GFLOP/s: {listed}\n{FORMULA}\n\n| {' | '.join(COLUMNS)} |\n|{'---|' * len(COLUMNS)}",
         flush=True,
     )
     with ExitStack() as stack:
@@ -143,8 +151,8 @@ def main() -> None:
             for workers in options.workers:
                 threads = options.threads // workers
                 trial = Trial(job, rows, 1, threads, options.clock, options.gpu, workers)
-                runs = take_turns(runners, trial, options)
-                for cells in rows_of(runs, peaks[precision] / flops_per_token(job)):
+                peak_speed = peaks[precision] / flops_per_token(job)
+                for cells in rows_of(runners, trial, options, peak_speed):
                     row = [preset, f"{vocabulary:,}", precision, str(workers), *cells]
                     print(f"| {' | '.join(row)} |", flush=True)
 

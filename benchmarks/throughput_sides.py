@@ -4,7 +4,7 @@ import multiprocessing
 import os
 import sys
 import tempfile
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import FIRST_EXCEPTION, ProcessPoolExecutor, ThreadPoolExecutor, wait
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -48,6 +48,7 @@ class Figures(NamedTuple):
     micro_batch_size: int
     switches: frozenset[str]
     remarks: str = ""
+    step_seconds: tuple[float, ...] = ()
 
     @property
     def settings(self) -> str:
@@ -78,6 +79,22 @@ class Runner:
             switched = best._replace(switches=best.switches | {switch})
             best = max(best, self.measure(set_as(trial, switched)), key=speed_of)
         return best
+
+
+def contest(ours: Runner, theirs: Runner, trials: tuple[Trial, Trial]) -> tuple[Figures, Figures]:
+    """Step by step in turn, as a shared CPU's speed drifts. A GPU has room for one at a time."""
+    first, second = trials
+    if first.gpu is not None:
+        return ours.measure(first), theirs.measure(second)
+    with multiprocessing.Manager() as manager, ThreadPoolExecutor() as threads:
+        # Only Outlast's first rank hears of a step. The others wait for it in a collective.
+        turns = manager.Barrier(1 + second.workers)
+        leading = threads.submit(ours.measure, replace(first, turns=turns))
+        following = threads.submit(theirs.measure, replace(second, turns=turns, leads=False))
+        wait([leading, following], return_when=FIRST_EXCEPTION)
+        # Frees a side whose opponent has failed.
+        turns.abort()
+        return leading.result(), following.result()
 
 
 def speed_of(figures: Figures) -> float:
@@ -126,9 +143,10 @@ def _figures(side: Side, trial: Trial) -> Figures:
     if torch.get_num_threads() != trial.threads:
         raise RuntimeError(f"{side.title} took {torch.get_num_threads()} threads")
     tokens = trial.job.training.global_batch_size * trial.job.data.sequence_length
-    seconds = float(np.median(np.diff(trial.step_ends)))
+    steps = np.subtract(trial.step_ends[1:], trial.step_starts[:-1])
     if trial.clock == "cpu":
-        seconds *= trial.workers
+        steps *= trial.workers
+    seconds = float(np.median(steps))
     planned = side == SIDES["outlast"]
     remarks = "" if trial.gpu is None else use_of_gpu(trial, seconds, planned)
-    return Figures(tokens / seconds, trial.micro_batch_size, trial.switches, remarks)
+    return Figures(tokens / seconds, trial.micro_batch_size, trial.switches, remarks, tuple(steps))

@@ -6,6 +6,7 @@ import time
 from collections import Counter
 from dataclasses import dataclass, field
 from pathlib import Path
+from threading import Barrier
 from typing import Any
 
 import numpy as np
@@ -46,6 +47,11 @@ class Trial:
     switches: frozenset[str] = frozenset()
     """Those of its side's settings that are on."""
     folder: Path = Path()
+    turns: Barrier | None = None
+    """Shared by two sides, which then take their steps in turn."""
+    leads: bool = True
+    step_starts: list[float] = field(default_factory=list)
+    """Of each step after the first."""
     step_ends: list[float] = field(default_factory=list)
     validation_rows: int = 0
     vitals: Vitals = field(default_factory=Vitals)
@@ -88,7 +94,14 @@ class Trial:
     def step_done(self, result: StepResult | None = None) -> None:
         if self.gpu is not None:
             torch.cuda.synchronize()
+        done = len(self.step_ends) + 1
+        if self.turns:
+            self.turns.wait()
         self.step_ends.append(CLOCKS[self.clock]())
+        # The sides take their first steps together, and nobody follows the last.
+        if self.turns and done != (1 if self.leads else self.job.training.steps):
+            self.turns.wait()
+        self.step_starts.append(CLOCKS[self.clock]())
 
     def snapshot_path(self, last: bool) -> Path:
         raise Finished
