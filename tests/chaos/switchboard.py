@@ -11,6 +11,8 @@ import time
 from collections import Counter
 from pathlib import Path
 
+from tests.paths import python_path
+
 _VARIABLE = "CHAOS_SWITCHBOARD"
 _HERE = Path(__file__).resolve().parent
 
@@ -31,7 +33,7 @@ class Switchboard:
     @property
     def environment(self):
         path = os.pathsep.join(map(str, [_HERE / "site", _HERE.parents[1]]))
-        return {_VARIABLE: str(self._folder), "PYTHONPATH": path}
+        return {_VARIABLE: str(self._folder), "PYTHONPATH": python_path(path)}
 
     @property
     def rules(self):

@@ -11,12 +11,16 @@ from outlast_api.log_lines import LINE_BYTES
 from outlast_core import storage
 from outlast_core.output.logs import Choice, StoredLogs
 from tests.jobs import small_job
+from tests.paths import python_path
 from tests.runtime.local_run import LocalRun, outlast
 
 
 def test_a_failed_run_leaves_its_tracebacks_and_no_secret(s3, tmp_path):
     output = f"{s3}/run"
-    leaky = {"PYTHONPATH": str(Path(__file__).parent / "leaky"), "HF_TOKEN": "hf_not-a-real-one"}
+    leaky = {
+        "PYTHONPATH": python_path(Path(__file__).parent / "leaky"),
+        "HF_TOKEN": "hf_not-a-real-one",
+    }
     with LocalRun(tmp_path, job := small_job(output), environment=leaky) as run:
         run.wait_for(lambda: run.log_folder.exists(), "the output to be prepared")
         token = run.head()[0].environ()["OUTLAST_TOKEN"]
