@@ -102,8 +102,8 @@ def test_attention(dtype, rows, length, kv_heads, masked):
 
 
 @quick
-@given(DTYPES, SIZES, st.integers(2, 40), SIZES, st.sampled_from([0.3, 1.0]))
-def test_the_head_in_any_chunks(dtype, tokens, vocab_size, chunk, scale):
+@given(DTYPES, SIZES, st.integers(2, 40), SIZES, st.sampled_from([0.3, 1.0]), st.booleans())
+def test_the_head_in_any_chunks(dtype, tokens, vocab_size, chunk, scale, intel):
     head = Head(MODEL.model_copy(update={"vocab_size": vocab_size}))
     targets, weights = torch.arange(tokens) * 7 % vocab_size, (torch.arange(tokens) % 3 < 2).float()
 
@@ -117,6 +117,8 @@ def test_the_head_in_any_chunks(dtype, tokens, vocab_size, chunk, scale):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(vocabulary, "_CHUNK_TOKENS", chunk)
         patch.setattr(kernels, "_CACHED_VALUES", 100)
+        patch.setattr(kernels, "_mkl_is_fast", lambda: intel)
+        patch.setattr(kernels, "_onednn_is_faster", lambda: False)
         assert_same_function(ours, theirs, dtype, (tokens, 8), (vocab_size, 8), scale=scale)
 
 
