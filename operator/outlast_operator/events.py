@@ -67,7 +67,7 @@ def of_change(seen: Observation, stored: JobStatus, status: JobStatus) -> list[J
     book, events = status.ledger, []
     if stored.phase in ("Suspended", "Failed") and status.phase != stored.phase:
         reason = "Resumed" if stored.phase == "Suspended" else "Retried"
-        cause = Cause(reason, f"goes on from step {status.checkpoint_step or 0}")
+        cause = Cause(reason, f"goes on; it had saved step {status.checkpoint_step or 0}")
         events.append(event(seen, f"{reason}/{status.observed_generation}", cause, False))
     if status.phase in ("Succeeded", "Failed"):
         cause = Cause(status.phase, status.message)

@@ -7,6 +7,7 @@ import shutil
 import signal
 from pathlib import Path
 
+import psutil
 import pytest
 
 from outlast_core.output.history import read_history
@@ -14,6 +15,8 @@ from outlast_core.output.log import RunLog
 from tests.chaos.oracle import assert_same_outputs, run_unbroken
 from tests.jobs import TEXT, assert_same_result, small_job, write_job
 from tests.runtime.local_run import LocalRun, kill, outlast
+from tests.runtime.test_torchrun import torchrun
+from tests.waiting import wait_until
 
 pytestmark = pytest.mark.long
 
@@ -33,6 +36,19 @@ def succeeds(*arguments):
     return done.stdout
 
 
+def stepping(folder, job, past):
+    """The engine under torchrun, which starts sooner than `outlast run`, once it is past a step."""
+    succeeds("prepare", path := write_job(folder, job))
+    engine = torchrun(1, path)
+
+    def has_passed():
+        assert engine.poll() is None
+        return any(row["step"] > past for row in read_history(job["spec"]["output"]))
+
+    wait_until(has_passed, "a step")
+    return engine
+
+
 def stop(run, output):
     """Returns the step that it has saved."""
     run.process.send_signal(signal.SIGINT)
@@ -44,9 +60,9 @@ def test_two_phases_and_a_lost_node_between_them(tmp_path):
     output = str(tmp_path / "output")
     # Slow steps, since rounding outgrows the tolerance after a thousand or so.
     job = edited(small_job(output, 10**6), globalBatchSize=63, learningRate=5e-5)
-    with LocalRun(tmp_path, job) as run:
-        run.wait_for(lambda: run.metrics().get("outlast_step"), "a step")
-        step = stop(run, output)
+    with stepping(tmp_path, job, past=0) as engine:
+        engine.terminate()
+    step = RunLog(output).saved_step
 
     first = {"fromStep": step + 5, "sources": MIX, "globalBatchSize": 61}
     job = edited(job, phases=[first])
@@ -62,12 +78,12 @@ def test_two_phases_and_a_lost_node_between_them(tmp_path):
         assert run.notices("NodeLost")
 
     too_late = edited(job, phases=[first, {"fromStep": step, "learningRate": 1e-5}])
-    refusal = outlast("run", write_job(tmp_path, too_late))
+    refusal = outlast("prepare", write_job(tmp_path, too_late))
     assert (refusal.returncode, f"outlast rewind {output} --step" in refusal.stderr) == (2, True)
 
     second = {"fromStep": step + 1, "learningRate": 2e-5, "globalBatchSize": 5, "skipSteps": 3}
     job = edited(job, steps=step + 25, phases=[first, second])
-    succeeds("run", write_job(tmp_path, job))
+    assert torchrun(1, write_job(tmp_path, job)).wait() == 0
     assert_same_outputs(output, run_unbroken(tmp_path, job))
     assert read_history(output)[-1]["stepTokens"] == 5 * 32
 
@@ -118,15 +134,14 @@ def test_a_crash_after_a_rewind_resumes_the_rewound_line(short, tmp_path):
     phase = {"fromStep": 41, "learningRate": 5e-5, "globalBatchSize": 63}
     job = edited(short[0], steps=10**6, phases=[phase], schedule=MULTI_STEP | {"type": "constant"})
     job["spec"]["output"] = output
+    with stepping(tmp_path, job, past=40) as engine:
+        kill([*psutil.Process(engine.pid).children(recursive=True), engine])
     with LocalRun(tmp_path, job) as run:
         run.wait_for(lambda: run.metrics().get("outlast_step", 0) > 40, "a new step")
+        assert run.notices("AttemptStarted")[0].startswith("training from step 40 ")
         trace = json.loads(gzip.decompress(Path(succeeds("profile", output).strip()).read_bytes()))
         assert "aten::mm" in {event.get("name") for event in trace["traceEvents"]}
-        kill([*run.head(), *run.node("node-1")])
-        run.wait_for(lambda: len(run.notices("AttemptStarted")) == 2, "the second attempt")
-        assert run.notices("AttemptStarted")[1].startswith("training from step 40 ")
-        run.wait_for(lambda: read_history(output)[-1]["attempt"] == 3, "a step of it")
-        run.wait_for(lambda: read_history(output)[-1]["step"] > 60, "twenty steps")
+        run.wait_for(lambda: run.metrics().get("outlast_step", 0) > 60, "twenty steps")
         step = stop(run, output)
 
     unbroken = read_history(run_unbroken(tmp_path, edited(job, steps=step + 1)))

@@ -1,6 +1,7 @@
 from types import SimpleNamespace
 
 from outlast_api.launch import NodeSettings
+from outlast_core.attempt import KeptSteps
 from outlast_core.data.prepared import PreparedData, PreparedSource, Shard, Version
 from outlast_core.output.log import CheckpointId
 from outlast_core.output.manifest import Manifest
@@ -22,7 +23,7 @@ def test_a_rank_gets_the_whole_job_though_no_start_lists_its_shards(tmp_path, mo
     data = PreparedData(sequence_length=8, sources=[PreparedSource(field="", shards=[shard])])
     log = SimpleNamespace(job=make_job().model_copy(update={"data": data}), output=str(tmp_path))
     orders, forks = [], []
-    agents = AgentLinks(SimpleNamespace(log=log), workers=1, token="unused")
+    agents = AgentLinks(SimpleNamespace(log=log, kept_steps=KeptSteps()), workers=1, token="unused")
     agents.links["node"] = Link(SimpleNamespace(send_encoded=orders.append), "unused")
     agents.carry_out(Launch(1, "train", ("node",), LAYOUT, None, (), None, None))
     (start,) = orders

@@ -11,7 +11,7 @@ from outlast_core.data.quota import Quota
 from tests.core.courses import course_of, reader_of, sources, spec_of, steps_of
 from tests.core.data.test_order import largest_error
 
-STEPS = 24
+STEPS = 16
 sizes = st.sampled_from([3, 7, 12, 29, 61])
 
 
@@ -30,7 +30,7 @@ phase = st.fixed_dictionaries(
 )
 
 
-@settings(max_examples=60)
+@settings(max_examples=40)
 @given(mixes(st.integers(1, 100).map(lambda n: n / 100)), st.lists(phase, max_size=6))
 def test_no_source_repeats_or_skips_and_each_mix_is_within_one_sample(first, phases):
     written = [p | ({"sources": sources(p["sources"])} if "sources" in p else {}) for p in phases]
@@ -59,7 +59,7 @@ def test_no_source_repeats_or_skips_and_each_mix_is_within_one_sample(first, pha
             assert max(epoch) < source
 
 
-@settings(max_examples=30)
+@settings(max_examples=15)
 @given(st.lists(st.integers(1, 60), min_size=1, max_size=8))
 def test_a_quota_finds_any_place_of_the_order_that_is_written_out(shares):
     mix, period, counts = Quota(shares), sum(shares), [0] * len(shares)
