@@ -656,12 +656,6 @@ spec:
                   rule: '[has(self.tokens), has(self.steps), has(self.epochs)].filter(given, given).size() <= 1'
                 - message: seed, precision, optimizer and beta cannot change once the job exists; make a new job, with a new output
                   rule: self.seed == oldSelf.seed && self.precision == oldSelf.precision && self.optimizer == oldSelf.optimizer && self.beta == oldSelf.beta
-                - fieldPath: .learningRate
-                  message: cannot change once the job exists; give the new value in a phase
-                  rule: '!has(oldSelf.learningRate) || (has(self.learningRate) ? has(oldSelf.learningRate) && self.learningRate == oldSelf.learningRate : !has(oldSelf.learningRate))'
-                - fieldPath: .globalBatchSize
-                  message: cannot change once the job exists; give the new value in a phase
-                  rule: '!has(oldSelf.globalBatchSize) || (has(self.globalBatchSize) ? has(oldSelf.globalBatchSize) && self.globalBatchSize == oldSelf.globalBatchSize : !has(oldSelf.globalBatchSize))'
                 - fieldPath: .phases
                   message: a DPOJob's phases take only learningRate and skipSteps, since its reference is stored by batch
                   rule: '!has(self.phases) || self.phases.all(p, !has(p.sources) && !has(p.globalBatchSize))'
@@ -1657,3 +1651,9 @@ spec:
         - rule: "self.spec.training == oldSelf.spec.training || oldSelf.spec.?suspend.orValue(false) || !has(oldSelf.status) || ((has(self.spec.training.tokens) ? has(oldSelf.spec.training.tokens) && self.spec.training.tokens == oldSelf.spec.training.tokens : !has(oldSelf.spec.training.tokens)) && (has(self.spec.training.steps) ? has(oldSelf.spec.training.steps) && self.spec.training.steps == oldSelf.spec.training.steps : !has(oldSelf.spec.training.steps)) && (has(self.spec.training.epochs) ? has(oldSelf.spec.training.epochs) && self.spec.training.epochs == oldSelf.spec.training.epochs : !has(oldSelf.spec.training.epochs))) || !((oldSelf.spec.training.schedule.type == 'cosine' && oldSelf.?status.?step.orValue(0) > oldSelf.spec.training.schedule.?warmupSteps.orValue(2000)) || (has(oldSelf.status.steps) && oldSelf.spec.training.schedule.type == 'multiStep' && size(oldSelf.spec.training.schedule.decayPoints) > 0 && self.spec.training.schedule == oldSelf.spec.training.schedule && oldSelf.?status.?step.orValue(0) > 0 && !(has(oldSelf.spec.training.phases) && oldSelf.spec.training.phases.exists(p, has(p.globalBatchSize))) && double(oldSelf.?status.?step.orValue(0) - 1) > oldSelf.spec.training.schedule.decayPoints[0].at * double(oldSelf.status.steps)))"
           fieldPath: .spec.training
           messageExpression: "'another length would change the learning rate of steps that are done, and the job has reached step %d. To go back first, run `outlast rewind %s --step N --hold`. To keep this run, branch with model.fromCheckpoint in a new job'.format([oldSelf.?status.?step.orValue(0), self.metadata.name])"
+        - rule: '!has(oldSelf.spec.training.learningRate) || oldSelf.spec.?suspend.orValue(false) || (has(self.spec.training.learningRate) ? has(oldSelf.spec.training.learningRate) && self.spec.training.learningRate == oldSelf.spec.training.learningRate : !has(oldSelf.spec.training.learningRate))'
+          fieldPath: .spec.training.learningRate
+          message: cannot change once the job exists; give the new value in a phase
+        - rule: '!has(oldSelf.spec.training.globalBatchSize) || oldSelf.spec.?suspend.orValue(false) || (has(self.spec.training.globalBatchSize) ? has(oldSelf.spec.training.globalBatchSize) && self.spec.training.globalBatchSize == oldSelf.spec.training.globalBatchSize : !has(oldSelf.spec.training.globalBatchSize))'
+          fieldPath: .spec.training.globalBatchSize
+          message: cannot change once the job exists; give the new value in a phase

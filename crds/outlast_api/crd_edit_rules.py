@@ -23,17 +23,17 @@ def fixed_settings(*more: str) -> list[Rule]:
     fields = ["seed", "precision", "optimizer", *more]
     same = " && ".join(f"self.{field} == oldSelf.{field}" for field in fields)
     fixed = f"{', '.join(fields[:-1])} and {fields[-1]} cannot change once the job exists"
-    return [
-        rule(same, "", f"{fixed}; make a new job, with a new output"),
-        *(
-            rule(
-                f"!has(oldSelf.{field}) || {_same('self', 'oldSelf', field)}",
-                field,
-                "cannot change once the job exists; give the new value in a phase",
-            )
-            for field in ("learningRate", "globalBatchSize")
-        ),
-    ]
+    return [rule(same, "", f"{fixed}; make a new job, with a new output")]
+
+
+def _fixed_once_given(field: str) -> Rule:
+    """A default may be written out. If the head refuses the value, it must be free to change."""
+    new, old = "self.spec.training", "oldSelf.spec.training"
+    return rule(
+        f"!has({old}.{field}) || {_SUSPENDED} || {_same(new, old, field)}",
+        f"spec.training.{field}",
+        "cannot change once the job exists; give the new value in a phase",
+    )
 
 
 def _past_phases(side: str) -> str:
@@ -77,5 +77,6 @@ EDIT_RULES = [
         "only a phase that starts after the current step may be added, edited or removed",
     ),
     _length_rule(),
+    *map(_fixed_once_given, ("learningRate", "globalBatchSize")),
 ]
 """On the job, since they need its status."""

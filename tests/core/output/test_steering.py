@@ -14,6 +14,7 @@ from outlast_core.output.history import read_history
 from outlast_core.output.log import CheckpointId, Claim, Creation, Rollback, RunLog, SupersededError
 from outlast_core.output.writer import RunWriter
 from outlast_core.policy.past import read_past
+from outlast_core.policy.spikes import Rollbacks, Trouble
 from tests.core.courses import course_of, prepared, sources, spec_of, steps_of
 from tests.core.output.runs import LAYOUT, commit, result, save, upload
 
@@ -159,6 +160,45 @@ def test_after_a_rewind_every_later_start_is_on_the_rewound_line(output):
     assert stored(output) == [20, 20, 30]
     assert steps(keeping.prune(RunLog(output), None)) == [20, 30]
     assert storage.names(f"{output}/checkpoints") == [max(writer.log.checkpoints).name]
+
+
+@pytest.mark.parametrize(("onset", "suspects"), [(81, range(80, 89)), (95, range(95, 96))])
+def test_no_rollback_voids_the_checkpoint_of_a_rewind(output, onset, suspects):
+    train(start(output, steps=300), 80, 200)
+    keeping.rewind(RunLog(output), 80)
+    writer = start(output, steps=300, phases=lower_rate(81))
+    past = read_past(writer, None)
+    rollbacks = Rollbacks(past.rollback, past.highest_step, past.new_data_steps, past.floors)
+    while entry := rollbacks.next(Trouble(onset, suspects, ""), epoch=2, attempt=2):
+        writer.log.append(entry)
+    assert steps(writer.log.checkpoints) == [80]
+    assert [phase.from_step for phase in writer.log.skipped] == [81]
+    with pytest.raises(InputError, match=r"step 200 in .* is set aside"):
+        keeping.rewind(writer.log, 200)
+
+
+def test_a_head_that_was_slow_to_prepare_its_edit_yields_to_a_newer_one(output):
+    train(start(output), 10)
+    slow = RunLog(output)
+    spec = spec_of(output, phases=[{"fromStep": 90, "sources": sources({7: None})}])
+    edits.check_edit(slow, spec)
+    train(start(output, phases=lower_rate(11)), 50)
+    edits.add_sources(slow, prepared(edits.new_sources(slow, spec)))
+    with pytest.raises(SupersededError):
+        edits.record_edit(slow, spec)
+    assert steps(RunLog(output).checkpoints) == [10, 50]
+
+
+def test_the_future_of_a_job_whose_checkpoints_are_all_void_can_be_edited(output):
+    writer = train(start(output), 10)
+    writer.log.append(Rollback(epoch=1, attempt=1, from_step=5, onset=5, tries=1, skipped=[]))
+    assert start(output, phases=lower_rate(90)).log.job.training.peak_rate_at(90) == 1e-5
+
+
+def test_pruning_spares_the_last_step_before_a_decay(output):
+    writer = train(start(output, schedule=MULTI_STEP), 70, 80, 85, 100)
+    writer.finish()
+    assert steps(keeping.prunable(writer.log, keep=1)) == [70, 85]
 
 
 def test_only_a_kept_step_can_be_gone_back_to_or_pinned(output):

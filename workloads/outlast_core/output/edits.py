@@ -85,7 +85,8 @@ def record_edit(log: RunLog, spec: JobSpec) -> str | None:
     def decide() -> Revision:
         # From step 0 again only if the job has never had a checkpoint to go back to.
         had_one = step and log.first_saved_step and log.first_saved_step < step
-        if step and (log.finished or (had_one and not _last_kept_before(log, step))):
+        lost = step and had_one and step <= reached and not _last_kept_before(log, step)
+        if step and (log.finished or lost):
             raise _refusal(log, spec, step, current_step(log))
         return revision
 

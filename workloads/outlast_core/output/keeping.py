@@ -30,6 +30,11 @@ def check_takes_notes(log: RunLog) -> None:
 def kept_at(log: RunLog, step: int) -> CheckpointId:
     if found := [checkpoint for checkpoint in log.checkpoints if checkpoint.step == step]:
         return max(found)
+    if any(checkpoint.step == step for checkpoint in log.set_aside):
+        raise InputError(
+            f"the checkpoint of step {step} in {log.output} is set aside, and only its weights "
+            "can be used"
+        )
     kept = ", ".join(map(str, sorted({checkpoint.step for checkpoint in log.checkpoints})))
     raise InputError(
         f"{log.output} has no checkpoint of step {step}" + (kept and f"; it has steps {kept}")
@@ -72,7 +77,8 @@ def held(log: RunLog, step: int) -> Iterator[None]:
 def prunable(log: RunLog, keep: int | None) -> list[CheckpointId]:
     """Those set aside, and with `keep` all but the newest so many. Never a pinned one."""
     line = sorted(log.checkpoints)
-    older = line[:-keep] if keep else []
+    branch_points = log.job.training.decays()
+    older = [c for c in line[:-keep] if c.step not in branch_points] if keep else []
     if not log.finished:
         # Or the next loss spike would send the job back to step 0.
         early = [c for c in line if c.step <= log.saved_step - SPIKE_WINDOW_STEPS] or line[:1]

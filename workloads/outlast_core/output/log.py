@@ -65,6 +65,8 @@ class RunLog:
         self.skipped: list[TrainingPhase] = []
         """By rollbacks."""
         self.cuts: list[Cut] = []
+        self.returns: list[int] = []
+        """The steps of the checkpoints that rewinds and edits have gone back to."""
         self.added: dict[str, PreparedSource] = {}
         """By key."""
         self.requests: list[Request] = []
@@ -73,6 +75,7 @@ class RunLog:
         self._current: tuple[JobSpec, ResolvedJob] | None = None
         self.finished = False
         self._length = 0
+        self._rival: Event | None = None
         self._writer = uuid.uuid4().hex
         listed = storage.names(storage.join(output, "log"))
         numbers = [int(name[:9]) for name in listed if re.fullmatch(r"\d{9}\.json", name)]
@@ -117,11 +120,16 @@ class RunLog:
         """Decides anew after each entry that another got in first. Returns what was written."""
         while True:
             event = decide()
+            if self._rival and _yields(event, self._rival):
+                raise self._superseded(self._rival)
             entry = Entry(writer=self._writer, time=time.time(), event=event)
             if not storage.create(self._uri(self._length), entry.model_dump_json().encode()):
                 entry = self._read(self._length)
             if entry.writer != self._writer and _yields(event, entry.event):
                 raise self._superseded(entry.event)
+            if isinstance(event, Addition) and isinstance(entry.event, Claim | Revision):
+                # The edit that these sources are for was checked against an older course.
+                self._rival = entry.event
             self._apply(entry)
             if entry.writer == self._writer and isinstance(entry.event, type(event)):
                 return entry.event
@@ -185,11 +193,14 @@ class RunLog:
                 self.finished = True
             case Revision():
                 self._revise(event)
+                goes_back = event.from_step <= self.saved_step
                 self._cut_after(event.from_step - 1)
+                self.returns += [self.saved_step] * goes_back
             case Rewind(checkpoint=checkpoint):
                 self.finished = False
                 self._put_aside([c for c in self.checkpoints if c > checkpoint])
                 self._cut_after(checkpoint.step)
+                self.returns.append(checkpoint.step)
             case Addition():
                 self.added |= {source.key: source for source in event.sources}
             case Pin(checkpoints=named):
@@ -210,6 +221,7 @@ class RunLog:
 
     def _cut_after(self, step: int) -> None:
         self.cuts.append(Cut(self.epoch, step))
+        self.returns = [each for each in self.returns if each <= step]
         self._put_aside([c for c in self.checkpoints if c.step > step])
         self.skipped = [phase for phase in self.skipped if phase.from_step <= step]
         if self.rollback and self.rollback.onset > step:

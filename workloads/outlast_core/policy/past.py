@@ -27,6 +27,8 @@ class Past:
     """The last before the latest rewind or edit."""
     new_data_steps: list[int] = field(default_factory=list)
     """No loss is compared with one from before these, and no skip reaches back over one."""
+    floors: list[int] = field(default_factory=list)
+    """No rollback undoes a step before one of these: retention kept no spare that far back."""
 
     @property
     def highest_step(self) -> int:
@@ -60,4 +62,5 @@ def read_past(writer: RunWriter, nodes_since: float | None) -> Past:
         skipped=log.skipped,
         cut_epoch=log.cuts[-1].epoch if log.cuts else 0,
         new_data_steps=[log.job.first_step, *log.job.training.new_data_steps()],
+        floors=[log.job.first_step, *(step + 1 for step in log.returns)],
     )

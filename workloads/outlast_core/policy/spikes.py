@@ -89,9 +89,13 @@ class Rollbacks:
     """First a plain replay. If the trouble returns, ever wider skips."""
 
     def __init__(
-        self, last: Rollback | None, reached: int, fresh_starts: Sequence[int] = ()
+        self,
+        last: Rollback | None,
+        reached: int,
+        fresh_starts: Sequence[int] = (),
+        floors: Sequence[int] = (),
     ) -> None:
-        self._fresh_starts = fresh_starts
+        self._fresh_starts, self._floors = fresh_starts, floors
         self.skipped = last.skipped if last else []
         self._open = last if last and reached < self._closing_step(last) else None
 
@@ -108,10 +112,12 @@ class Rollbacks:
         tries = last.tries + 1 if last else 1
         if tries > 1 + SKIP_TRIES:
             return None
-        start = suspects.start
+        floor = _latest_start(self._floors, suspects.stop - 1)
+        start = max(suspects.start, floor)
         # In a replay, trouble at another step is no sign of a bad batch.
         if last and (last.tries > 1 or abs(trouble.onset - last.onset) <= _ONSET_SLACK):
-            start = max(_latest_start(self._fresh_starts, start), start - _STEPS_BACK[tries - 2])
+            floor = max(floor, _latest_start(self._fresh_starts, start))
+            start = max(floor, start - _STEPS_BACK[tries - 2])
             self._skip(start, suspects.start + len(suspects) * 4 ** (tries - 2))
         self._open = Rollback(
             epoch=epoch,

@@ -35,7 +35,7 @@ class Triage:
         """No attempt may start before this."""
         self._job, self._roll_back, self._skip = job, roll_back, skip
         self._rollbacks = Rollbacks(
-            job.past.rollback, job.past.highest_step, job.past.new_data_steps
+            job.past.rollback, job.past.highest_step, job.past.new_data_steps, job.past.floors
         )
         self._rollbacks.skipped = job.past.all_skipped
         self._last_loss: tuple[float, str] = -math.inf, ""
