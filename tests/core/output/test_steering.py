@@ -195,12 +195,6 @@ def test_the_future_of_a_job_whose_checkpoints_are_all_void_can_be_edited(output
     assert start(output, phases=lower_rate(90)).log.job.training.peak_rate_at(90) == 1e-5
 
 
-def test_pruning_spares_the_last_step_before_a_decay(output):
-    writer = train(start(output, schedule=MULTI_STEP), 70, 80, 85, 100)
-    writer.finish()
-    assert steps(keeping.prunable(writer.log, keep=1)) == [70, 85]
-
-
 def test_only_a_kept_step_can_be_gone_back_to_or_pinned(output):
     train(start(output), 10, 20)
     for change in keeping.rewind, keeping.pin:

@@ -77,8 +77,7 @@ def held(log: RunLog, step: int) -> Iterator[None]:
 def prunable(log: RunLog, keep: int | None) -> list[CheckpointId]:
     """Those set aside, and with `keep` all but the newest so many. Never a pinned one."""
     line = sorted(log.checkpoints)
-    branch_points = log.job.training.decays()
-    older = [c for c in line[:-keep] if c.step not in branch_points] if keep else []
+    older = line[:-keep] if keep else []
     if not log.finished:
         # Or the next loss spike would send the job back to step 0.
         early = [c for c in line if c.step <= log.saved_step - SPIKE_WINDOW_STEPS] or line[:1]
