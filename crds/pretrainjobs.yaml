@@ -216,6 +216,10 @@ spec:
                         maximum: 1000000000
                         minimum: 1
                         type: integer
+                      name:
+                        maxLength: 100
+                        type: string
+                        description: "The checkpoint's name, for one that is set aside. Default: the step's that is in force."
                     required:
                     - output
                     - step

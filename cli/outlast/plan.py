@@ -46,17 +46,20 @@ def plan(
     from outlast.plan_figures import figures_of
     from outlast.plan_text import text_of
     from outlast_core.planning.candidates import candidates_of
+    from outlast_core.planning.estimate import estimate_steps
+    from outlast_core.planning.origin import inherited_job
     from outlast_core.planning.planner import best_plans
-    from outlast_core.planning.resolve import estimate_batch_size
     from outlast_core.planning.workload import workload_of
 
     links = load_jobs(job_file, overrides or (), only)
     for link in links:
         spec, model = link.job.spec, model_of(link)
-        work = workload_of(spec, model, estimate_batch_size(spec, model), _device(spec, gpu))
+        inherited = inherited_job(spec)
+        estimate = estimate_steps(spec, model, inherited.branch if inherited else None)
+        work = workload_of(spec, model, estimate.batch_size, _device(spec, gpu))
         candidates = candidates_of(spec, work)
         plans = best_plans(candidates, spec.nodes.count, _LAYOUTS_SHOWN)
-        figures = figures_of(spec, candidates, plans)
+        figures = figures_of(spec, estimate, candidates, plans)
         if dry_run:
             figures["dryRun"] = dry_run_figures(work, plans[0].layout)
         if as_json:
@@ -69,11 +72,11 @@ def plan(
 
 def model_of(link: Link) -> Architecture:
     """All jobs of a chain have the model of the first, so none of them need have run."""
-    from outlast_core.planning.origin import pin_origin
+    from outlast_core.planning.origin import inherited_job, pin_origin
     from outlast_core.planning.resolve import check_given_model, resolve_model
 
     first = link.lineage[0].spec
-    origin = pin_origin(first)
+    origin = inherited_job(first) or pin_origin(first)
     model = origin.model if origin else resolve_model(first, _tokenizer_size(first.model))
     check_given_model(link.job.spec, model)
     return model

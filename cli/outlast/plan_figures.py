@@ -6,10 +6,10 @@ from outlast_api.job import JobSpec
 from outlast_api.quantities import parse_seconds
 from outlast_core.planning import host_memory
 from outlast_core.planning.candidates import Candidates
+from outlast_core.planning.estimate import Estimate
 from outlast_core.planning.memory import fullest_stage, memory_by_part
 from outlast_core.planning.planner import Plan, plan_of
 from outlast_core.planning.reasons import why_chosen, why_not
-from outlast_core.planning.resolve import has_known_length, resolve_training
 from outlast_core.planning.search import ranked
 from outlast_core.planning.step_time import step_time
 from outlast_core.planning.workload import Workload
@@ -19,19 +19,23 @@ Figures = dict[str, Any]
 _MOST_NODE_COUNTS = 128
 
 
-def figures_of(spec: JobSpec, candidates: Candidates, plans: list[Plan]) -> Figures:
+def figures_of(
+    spec: JobSpec, estimate: Estimate, candidates: Candidates, plans: list[Plan]
+) -> Figures:
     """`plans` are the best few on spec.nodes.count, with the choice first."""
     work, chosen = candidates.work, plans[0]
     layout, model = chosen.layout, work.model
-    steps = resolve_training(spec, model, None).steps if has_known_length(spec) else None
-    hours = steps * chosen.step_seconds / 3600 if steps and not work.device.is_cpu else None
+    hours = None
+    if estimate.samples and not work.device.is_cpu:
+        hours = estimate.samples / work.global_batch_size * chosen.step_seconds / 3600
     checkpoint = host_memory.STATE_BYTES_PER_PARAMETER * model.parameters
     stage = fullest_stage(work, layout)
     by_count = [_on_nodes(candidates, nodes) for nodes in _node_counts(spec)]
     return {
         "parameters": model.parameters,
-        "steps": steps,
+        "steps": estimate.steps,
         "globalBatchSize": work.global_batch_size,
+        "hasSmallerBatches": estimate.has_smaller_batches,
         "device": work.device.name,
         **_of_plan(chosen),
         "reasons": why_chosen(candidates, layout, [other.layout for other in plans[1:]]),

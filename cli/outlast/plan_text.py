@@ -38,7 +38,7 @@ def text_of(spec: JobSpec, figures: Figures) -> str:
 
 
 def _job(spec: JobSpec, figures: Figures) -> dict[str, Any]:
-    batch = f"{figures['globalBatchSize']:,}"
+    batch = f"{'up to ' * figures['hasSmallerBatches']}{figures['globalBatchSize']:,}"
     if spec.objective == "pretrain":
         batch += f" x {spec.data.sequence_length:,} tokens"
     else:

@@ -100,6 +100,8 @@ class CheckpointReference(Section):
     """That job's output. A relative path starts at the job file's folder."""
     step: Annotated[Count, Field(le=10**9)]
     """The checkpoint's step."""
+    name: Annotated[str, Field(max_length=100)] | None = None
+    """The checkpoint's name, for one that is set aside. Default: the step's that is in force."""
 
 
 ONE_ORIGIN = "give exactly one of preset, shape, weights, fromJob and fromCheckpoint"

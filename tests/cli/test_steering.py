@@ -178,3 +178,48 @@ def test_a_wrong_branch_is_refused(tmp_path, change, message):
     with pytest.raises(InputError, match=message):
         start(job_file(tmp_path, "branch", **{"model": branch_at(4)} | change))
     assert not stored_files(tmp_path / "branch")
+
+
+def test_a_branch_from_a_checkpoint_that_is_set_aside_has_the_past_that_led_to_it(tmp_path):
+    left = start(job_file(tmp_path, phases=[MIXED]), 4, 8)
+    expected, name = course(left), max(left.checkpoints).name
+    invoke("rewind", left.output, "--step", 4)
+    with pytest.raises(InputError, match=f"set aside.* step: 8, name: {name}}}}}"):
+        start(job_file(tmp_path, "branch", branch_at(8)))
+    assert (
+        course(start(job_file(tmp_path, phases=[{"fromStep": 6, "skipSteps": 1}]), 8)) != expected
+    )
+
+    def branch(step, name):
+        model = {"fromCheckpoint": {"output": "output", "step": step, "name": name}}
+        return start(job_file(tmp_path, "branch", model, phases=[MIXED]))
+
+    with pytest.raises(InputError, match=f"fromCheckpoint.name: {name} is not of step 4"):
+        branch(4, name)
+    with pytest.raises(InputError, match=r"fromCheckpoint: .* has no checkpoint newest"):
+        branch(8, "newest")
+    assert course(branch(8, name)) == expected
+
+
+def planned(path):
+    (plan,) = json_lines("plan", path, "--set", "spec.nodes={count: 1, gpusPerNode: 1}")
+    return plan
+
+
+@pytest.mark.parametrize("length", [{"steps": 20}, {"steps": None, "epochs": 3}])
+def test_a_plan_holds_the_largest_batch(tmp_path, length):
+    sizes = [{"fromStep": 5, "globalBatchSize": 70}, {"fromStep": 7, "globalBatchSize": 3}]
+    assert planned(path := job_file(tmp_path, phases=sizes, **length))["globalBatchSize"] == 70
+    assert "up to 70 x 32 tokens" in invoke("plan", path)
+
+
+def test_a_branch_is_planned_for_its_own_steps_with_or_without_its_parent(tmp_path):
+    start(job_file(tmp_path, globalBatchSize=5), 12)
+    path = job_file(
+        tmp_path, "branch", branch_at(12), globalBatchSize=None, steps=None, tokens=3200
+    )
+    plan = planned(path)
+    assert (plan["globalBatchSize"], plan["steps"]) == (5, start(path).job.training.steps)
+    assert plan["gpuHours"] == pytest.approx((20 - 12) * plan["stepSeconds"] / 3600, rel=1e-3)
+    shutil.rmtree(tmp_path / "output")
+    assert planned(path) == plan

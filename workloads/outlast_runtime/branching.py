@@ -19,7 +19,7 @@ from outlast_core.output.manifest import (
     read_manifest,
 )
 from outlast_core.planning.course import on_course
-from outlast_core.planning.origin import BRANCH_FIELD, branch_point
+from outlast_core.planning.origin import BRANCH_FIELD, branch_point, parent_job
 from outlast_core.planning.resolve import check_given_model
 from outlast_core.planning.resolved import Branch, ResolvedJob
 from outlast_core.planning.source_keys import named, training_sources
@@ -32,7 +32,7 @@ from outlast_corpus.sources import Progress
 def branch_job(spec: JobSpec, point: CheckpointReference, progress: Progress) -> ResolvedJob:
     """Writes the output's tokens and tokenizer."""
     parent, checkpoint = branch_point(point)
-    job = parent.job.model_copy(update={"branch": _past(parent, checkpoint)})
+    job = parent_job(parent, checkpoint)
     _check_inheritance(spec, parent, job)
     theirs = {source.key: source for source in (*job.data.validation, *job.data.sources)}
     held_out = named("spec.data.validation", spec.data.validation)
@@ -79,20 +79,6 @@ def copy_checkpoint(log: RunLog, branch: Branch, progress: Progress) -> None:
         for done, _ in enumerate(pool.map(storage.copy, *places), start=1):
             progress(f"Copying {branch.checkpoint}: {done:,} of {len(names):,} files")
     log.append(Commit(checkpoint=own, retired=[], size=sum(sizes), pinned=True))
-
-
-def _past(parent: RunLog, checkpoint: CheckpointId) -> Branch:
-    job, step = parent.job, checkpoint.step
-    phases = [phase for phase in job.training.phases if phase.from_step <= step]
-    mixes = {at: mix for at, mix in job.training.mixes.items() if at <= step}
-    read = [len(job.data.first_sources), *(max(mix) + 1 for mix in mixes.values())]
-    return Branch(
-        checkpoint=checkpoint.uri(parent.output),
-        step=step,
-        training=job.training.model_copy(update={"phases": phases, "mixes": mixes}),
-        sources=max(read),
-        model=job.branch.model if job.branch else parent.spec.model,
-    )
 
 
 def _check_inheritance(spec: JobSpec, parent: RunLog, job: ResolvedJob) -> None:

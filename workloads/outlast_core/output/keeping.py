@@ -30,15 +30,24 @@ def check_takes_notes(log: RunLog) -> None:
 def kept_at(log: RunLog, step: int) -> CheckpointId:
     if found := [checkpoint for checkpoint in log.checkpoints if checkpoint.step == step]:
         return max(found)
-    if any(checkpoint.step == step for checkpoint in log.set_aside):
+    if aside := [checkpoint for checkpoint in log.set_aside if checkpoint.step == step]:
         raise InputError(
-            f"the checkpoint of step {step} in {log.output} is set aside, and only its weights "
-            "can be used"
+            f"the checkpoint of step {step} in {log.output} is set aside. To go on from it, "
+            "branch in a job with another output: model: {fromCheckpoint: "
+            f"{{output: {log.output}, step: {step}, name: {max(aside).name}}}}}"
         )
     kept = ", ".join(map(str, sorted({checkpoint.step for checkpoint in log.checkpoints})))
     raise InputError(
         f"{log.output} has no checkpoint of step {step}" + (kept and f"; it has steps {kept}")
     )
+
+
+def kept_as(log: RunLog, name: str) -> CheckpointId:
+    """In force or set aside."""
+    for checkpoint in *log.checkpoints, *log.set_aside:
+        if checkpoint.name == name:
+            return checkpoint
+    raise InputError(f"{log.output} has no checkpoint {name}")
 
 
 def rewind(log: RunLog, step: int) -> None:
@@ -53,9 +62,7 @@ def pin(log: RunLog, which: int | CheckpointId, pinned: bool = True) -> None:
 
     def named() -> list[CheckpointId]:
         if isinstance(which, CheckpointId):
-            if which not in {*log.checkpoints, *log.set_aside}:
-                raise InputError(f"{log.output} has no checkpoint {which.name}")
-            return [which]
+            return [kept_as(log, which.name)]
         aside = [checkpoint for checkpoint in log.set_aside if checkpoint.step == which]
         in_force = any(checkpoint.step == which for checkpoint in log.checkpoints)
         return aside if aside and not in_force else [kept_at(log, which)]

@@ -57,6 +57,7 @@ class RunLog:
         """Those in force, oldest first, with the time of their commit."""
         self.set_aside: dict[CheckpointId, float] = {}
         """Those of lines that the job has left. Only a user deletes them."""
+        self._committed_under: dict[CheckpointId, tuple[ResolvedJob, list[TrainingPhase]]] = {}
         self.pinned: set[CheckpointId] = set()
         self.pruned: list[CheckpointId] = []
         self.first_saved_step: int | None = None
@@ -99,6 +100,13 @@ class RunLog:
     def job(self) -> ResolvedJob:
         """With the batches that rollbacks have skipped."""
         return self.course.skipping(self.skipped)
+
+    def job_of(self, checkpoint: CheckpointId) -> ResolvedJob:
+        """One that took the checkpoint's steps, which `job` need not if that is set aside."""
+        if checkpoint in self.checkpoints:
+            return self.job
+        course, skipped = self._committed_under[checkpoint]
+        return course.skipping(skipped)
 
     @property
     def saved_step(self) -> int:
@@ -181,6 +189,8 @@ class RunLog:
                 self.requests, self.takes_notes = [], event.takes_notes
             case Commit(checkpoint=checkpoint):
                 self.checkpoints[checkpoint] = entry.time
+                if self._current:
+                    self._committed_under[checkpoint] = self.course, self.skipped
                 self.pinned |= {checkpoint} if event.pinned else set()
                 self.first_saved_step = self.first_saved_step or checkpoint.step
                 self._forget(event.retired)

@@ -1,6 +1,7 @@
 """What each step of a spec trains on, and at which rate, once its sources are prepared."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 from outlast_api.errors import InputError
@@ -23,12 +24,13 @@ def on_course(
         if key not in sources:
             sources[key] = (own.get(key) or prepared[key]).model_copy(update={"later": True})
     data = job.data.model_copy(update={"sources": list(sources.values())})
-    training = _branched(spec, job, data, branch) if branch else _resolved(spec, job, data)
+    resolve = partial(_resolved, job, data)
+    training = branched(spec, branch, resolve) if branch else resolve(spec)
     training = training.model_copy(update={"mixes": _mixes(spec, data, branch)})
     return job.model_copy(update={"data": data, "training": training})
 
 
-def _resolved(spec: JobSpec, job: ResolvedJob, data: PreparedData) -> ResolvedTraining:
+def _resolved(job: ResolvedJob, data: PreparedData, spec: JobSpec) -> ResolvedTraining:
     """An epoch is that of `spec.data.sources`, which in a branch need not be the first."""
     by_key = {source.key: source for source in data.sources}
     named = [
@@ -40,8 +42,8 @@ def _resolved(spec: JobSpec, job: ResolvedJob, data: PreparedData) -> ResolvedTr
     return resolve_training(spec, job.model, data.samples, sample_tokens)
 
 
-def _branched(
-    spec: JobSpec, job: ResolvedJob, data: PreparedData, branch: Branch
+def branched(
+    spec: JobSpec, branch: Branch, resolve: Callable[[JobSpec], ResolvedTraining]
 ) -> ResolvedTraining:
     """The parent's past, and then what the spec says of each later step."""
     given, past = spec.training, branch.training
@@ -50,7 +52,7 @@ def _branched(
     schedule = given.schedule.model_copy(update={} if warmup is None else {"warmup_steps": warmup})
     inherited = {name: getattr(given, name) or value for name, value in base.items()}
     plain = given.model_copy(update={**inherited, "schedule": schedule, "phases": []})
-    alone = _resolved(spec.model_copy(update={"training": plain}), job, data)
+    alone = resolve(spec.model_copy(update={"training": plain}))
 
     phases = sorted(given.phases, key=lambda phase: phase.from_step)
     earlier = [given, *(phase for phase in phases if phase.from_step <= branch.step)]

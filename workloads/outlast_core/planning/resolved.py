@@ -3,6 +3,7 @@
 import math
 import sys
 from bisect import bisect_left
+from collections import Counter
 from fractions import Fraction
 from itertools import accumulate, pairwise
 from typing import NamedTuple
@@ -53,8 +54,13 @@ class ResolvedTraining(Record):
         return in_force_at(step, self._batch_sizes())
 
     def largest_batch_from(self, step: int) -> int:
-        later = (size for at, size in self._batch_sizes().items() if step < at <= self.steps)
-        return max([self.batch_size_at(step), *later])
+        return max([self.batch_size_at(step), *self.steps_by_batch_size(step)])
+
+    def steps_by_batch_size(self, first_step: int) -> Counter[int]:
+        sizes, steps = self._batch_sizes(), Counter[int]()
+        for first, stop in pairwise([*sorted(sizes), sys.maxsize]):
+            steps[sizes[first]] += len(range(max(first, first_step), min(stop, self.steps + 1)))
+        return +steps
 
     def new_data_steps(self) -> list[int]:
         """Those at which the mix or the batch size changes, and so the level of the loss may."""
