@@ -1,5 +1,7 @@
 """Edits, rewinds, pins and pruning, as the log sees them."""
 
+from itertools import accumulate
+
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -157,9 +159,20 @@ def test_after_a_rewind_every_later_start_is_on_the_rewound_line(output):
         assert (past.rollback, past.all_skipped) == (None, skips[:1])
     train(writer, 15, 20, loss=2.0).finish()
     assert [row["loss"] for row in read_history(output)] == [1.0] * 10 + [2.0] * 10
-    assert stored(output) == [20, 20, 30]
-    assert steps(keeping.prune(RunLog(output), None)) == [20, 30]
+    assert stored(output) == [10, 20, 20, 30]
+    assert steps(keeping.prune(RunLog(output), 1)) == [10, 20, 30]
     assert storage.names(f"{output}/checkpoints") == [max(writer.log.checkpoints).name]
+
+
+def roll_back(writer, onset, suspects, tries=9):
+    """As a new head would. Returns how many tries it had."""
+    past = read_past(writer, None)
+    rollbacks = Rollbacks(past.rollback, past.highest_step, past.new_data_steps, past.floors)
+    rollbacks.skipped, made = past.all_skipped, 0
+    while made < tries and (entry := rollbacks.next(Trouble(onset, suspects, ""), past.epoch, 2)):
+        writer.log.append(entry)
+        made += 1
+    return made
 
 
 @pytest.mark.parametrize(("onset", "suspects"), [(81, range(80, 89)), (95, range(95, 96))])
@@ -167,14 +180,36 @@ def test_no_rollback_voids_the_checkpoint_of_a_rewind(output, onset, suspects):
     train(start(output, steps=300), 80, 200)
     keeping.rewind(RunLog(output), 80)
     writer = start(output, steps=300, phases=lower_rate(81))
-    past = read_past(writer, None)
-    rollbacks = Rollbacks(past.rollback, past.highest_step, past.new_data_steps, past.floors)
-    while entry := rollbacks.next(Trouble(onset, suspects, ""), epoch=2, attempt=2):
-        writer.log.append(entry)
+    roll_back(writer, onset, suspects)
     assert steps(writer.log.checkpoints) == [80]
     assert [phase.from_step for phase in writer.log.skipped] == [81]
     with pytest.raises(InputError, match=r"step 200 in .* is set aside"):
         keeping.rewind(writer.log, 200)
+
+
+@settings(max_examples=20)
+@given(st.lists(st.integers(1, 20), min_size=1, max_size=8), st.booleans(), st.uuids())
+def test_a_rewound_job_always_has_a_checkpoint_of_its_own_to_roll_back_to(gaps, prune, name):
+    storage.remove(output := f"memory://{name}")
+    train(start(output, steps=999), 10, 65, 99)
+    keeping.rewind(RunLog(output), 65)
+    writer = train(start(output, keep=1, steps=999), *list(accumulate(gaps, initial=65))[1:])
+    if prune:
+        keeping.prune(RunLog(output), keep=1)
+    newest = writer.log.saved_step
+    roll_back(writer, newest - 6, range(newest - 7, newest + 2))
+    assert writer.log.saved_step >= 65
+
+
+def test_a_second_rewind_forgets_the_skips_and_the_tries_since_the_first(output):
+    train(start(output, steps=999), 80, 90)
+    for _ in range(2):
+        keeping.rewind(RunLog(output), 80)
+        assert roll_back(start(output, steps=999), 78, range(77, 86)) == 4
+    keeping.rewind(RunLog(output), 80)
+    writer = train(start(output, steps=999), 200)
+    roll_back(writer, 210, range(210, 211), tries=1)
+    assert writer.log.job.training.batch_at(201) == 201
 
 
 def test_a_head_that_was_slow_to_prepare_its_edit_yields_to_a_newer_one(output):

@@ -8,7 +8,7 @@ from outlast_core import storage
 from outlast_core.output.checks import check_is_output
 from outlast_core.output.entries import Pin, Pruning, Rewind
 from outlast_core.output.log import CheckpointId, RunLog
-from outlast_core.output.retention import SPIKE_WINDOW_STEPS
+from outlast_core.output.retention import SPIKE_WINDOW_STEPS, recent_returns
 
 
 def open_output(output: str, whole: bool = False) -> RunLog:
@@ -88,7 +88,8 @@ def prunable(log: RunLog, keep: int | None) -> list[CheckpointId]:
     if not log.finished:
         # Or the next loss spike would send the job back to step 0.
         early = [c for c in line if c.step <= log.saved_step - SPIKE_WINDOW_STEPS] or line[:1]
-        older = [checkpoint for checkpoint in older if checkpoint != early[-1]]
+        spares = {*early[-1:], *recent_returns(log, log.saved_step)}
+        older = [checkpoint for checkpoint in older if checkpoint not in spares]
     return sorted({*older, *log.set_aside} - log.pinned)
 
 

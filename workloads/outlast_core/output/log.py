@@ -234,7 +234,8 @@ class RunLog:
         self.returns = [each for each in self.returns if each <= step]
         self._put_aside([c for c in self.checkpoints if c.step > step])
         self.skipped = [phase for phase in self.skipped if phase.from_step <= step]
-        if self.rollback and self.rollback.onset > step:
+        last = self.rollback
+        if last and (max(last.onset, last.from_step) > step or last.skipped != self.skipped):
             self.rollback = None
 
     def _revise(self, revision: Revision) -> None:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 
-from outlast_core.output.log import CheckpointId
+from outlast_core.output.log import CheckpointId, RunLog
 
 SPIKE_WINDOW_STEPS = 32
 """How far behind the newest step a rollback may have to begin."""
@@ -29,3 +29,9 @@ def retained(
     for decay in decay_steps:
         kept.update([c for c in line if c.step <= decay][-1:])
     return kept
+
+
+def recent_returns(log: RunLog, newest_step: int) -> set[CheckpointId]:
+    """Those that the job went back to, until a later one is surely from before the spike window."""
+    recent = {step for step in log.returns if newest_step < step + 2 * SPIKE_WINDOW_STEPS}
+    return {checkpoint for checkpoint in log.checkpoints if checkpoint.step in recent}

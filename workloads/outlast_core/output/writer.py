@@ -11,7 +11,7 @@ from outlast_core.attempt import KeptSteps, SnapshotPiece
 from outlast_core.output.history import HistoryWriter, segments
 from outlast_core.output.log import CheckpointId, Claim, Commit, Finish, RunLog
 from outlast_core.output.manifest import MANIFEST_NAME, Manifest, rank_file_name
-from outlast_core.output.retention import retained
+from outlast_core.output.retention import recent_returns, retained
 from outlast_core.planning.layout import Layout
 
 
@@ -98,6 +98,6 @@ class RunWriter:
         times = self.log.checkpoints | {newest: time.time()}
         ages = {c: at - self.log.created_at for c, at in times.items() if c not in damaged}
         kept = retained(ages, self._keep, self.log.job.training.decays())
-        kept |= self.log.pinned | self.log.set_aside.keys()
+        kept |= self.log.pinned | self.log.set_aside.keys() | recent_returns(self.log, newest.step)
         # A later one is still being uploaded.
         return sorted(c for c in {*self._stored(), *times} if c < newest and c not in kept)
