@@ -54,7 +54,7 @@ def assert_same_result(history, unbroken):
         for key in "sampleDigest", "learningRate", "stepTokens", "totalTokens":
             assert step[key] == expected[key], (key, step)
         assert step.keys() == expected.keys()
-        for key in {"loss", "gradNorm", "validationLoss"} & step.keys():
+        for key in {"loss", "gradNorm", "validationLoss", "validationBitsPerByte"} & step.keys():
             assert step[key] == pytest.approx(expected[key], rel=1e-4), (key, step)
 
 

@@ -18,6 +18,7 @@ from outlast.report import report
 from outlast.requests import profile, save
 from outlast.rewind import rewind
 from outlast.run import run
+from outlast.scaling import scaling
 from outlast.status import status
 from outlast.validate import validate
 from outlast.wait import wait
@@ -38,6 +39,7 @@ for command in (
     *(prepare, preview, export, generate),
 ):
     app.command()(command)
+app.add_typer(scaling, name="scaling")
 
 
 def main() -> None:

@@ -53,7 +53,7 @@ def plan(
     links = load_jobs(job_file, overrides or (), only)
     for link in links:
         spec, model = link.job.spec, model_of(link)
-        work = workload_of(spec, model, estimate_batch_size(spec, model), _device(spec, gpu))
+        work = workload_of(spec, model, estimate_batch_size(spec, model), device_of(spec, gpu))
         candidates = candidates_of(spec, work)
         plans = best_plans(candidates, spec.nodes.count, _LAYOUTS_SHOWN)
         figures = figures_of(spec, candidates, plans)
@@ -74,12 +74,12 @@ def model_of(link: Link) -> Architecture:
 
     first = link.lineage[0].spec
     origin = pin_origin(first)
-    model = origin.model if origin else resolve_model(first, _tokenizer_size(first.model))
+    model = origin.model if origin else resolve_model(first, needed_tokenizer_size(first.model))
     check_given_model(link.job.spec, model)
     return model
 
 
-def _device(spec: JobSpec, gpu: str | None) -> Device:
+def device_of(spec: JobSpec, gpu: str | None) -> Device:
     if spec.nodes.gpus_per_node:
         limit = pod_memory(spec.pods.worker).limit
         host = {"host_memory_bytes": limit and limit // spec.nodes.workers}
@@ -92,7 +92,7 @@ def _device(spec: JobSpec, gpu: str | None) -> Device:
     return cpu_device(memory_bytes() // spec.nodes.workers)
 
 
-def _tokenizer_size(model: ModelSpec) -> int:
+def needed_tokenizer_size(model: ModelSpec) -> int:
     """0 if the shape has a vocabulary, since the tokenizer may then be out of reach."""
     from outlast_core.data.tokenizer import tokenizer_size
 

@@ -30,20 +30,20 @@ def report(
     try:
         summaries = summaries_of(outputs, time.time())
         # A path need not be valid UTF-8.
-        _write(to, page_of(summaries).encode(errors="replace"))
+        write_file(to, page_of(summaries).encode(errors="replace"))
     except FileNotFoundError as error:
         raise InputError(f"{error.filename or error} does not exist") from None
     lines = [f"{each.name}: {each.health.word}. {each.health.why}" for each in summaries]
     typer.echo(redact("\n".join([*lines, f"Wrote {to}"])).encode(errors="replace"))
 
 
-def _write(to: str, page: bytes) -> None:
+def write_file(to: str, content: bytes) -> None:
     if "://" in to:
-        storage.write(to, page)
+        storage.write(to, content)
         return
     # Not by a rename, which would replace a link or a device.
     try:
         Path(to).parent.mkdir(parents=True, exist_ok=True)
-        Path(to).write_bytes(page)
+        Path(to).write_bytes(content)
     except OSError as error:
         raise InputError(f"cannot write {to}: {error.strerror}") from None

@@ -27,10 +27,10 @@ def apply_override(resource: dict[str, Any], override: str) -> dict[str, Any]:
     values = read_documents(text, origin)
     if len(values) > 1:
         raise InputError(f"{origin}: expected one value, not {len(values)} YAML documents")
-    return dict(_with_value(resource, keys, values[0] if values else None, origin))
+    return dict(with_value(resource, keys, values[0] if values else None, origin))
 
 
-def _with_value(node: Any, keys: list[str], value: Any, origin: str) -> Any:
+def with_value(node: Any, keys: list[str], value: Any, origin: str) -> Any:
     """Copies what it changes, since a YAML alias may share it with another field."""
     if not keys:
         return value
@@ -40,7 +40,7 @@ def _with_value(node: Any, keys: list[str], value: Any, origin: str) -> Any:
             return None
         node = [] if _INDEX.fullmatch(key) else {}
     if isinstance(node, dict):
-        child = _with_value(node.get(key), rest, value, origin)
+        child = with_value(node.get(key), rest, value, origin)
         changed = {**node, key: child}
         # A null that removes nothing stays, so that a misspelt name is still reported.
         if child is None and key in node:
@@ -51,5 +51,5 @@ def _with_value(node: Any, keys: list[str], value: Any, origin: str) -> Any:
     if not _INDEX.fullmatch(key) or int(key) > len(node):
         raise InputError(f"{origin}: expected a list index from 0 to {len(node)}, not {key}")
     index = int(key)
-    child = _with_value(node[index] if index < len(node) else None, rest, value, origin)
+    child = with_value(node[index] if index < len(node) else None, rest, value, origin)
     return [*node[:index], *([] if child is None else [child]), *node[index + 1 :]]

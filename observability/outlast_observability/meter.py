@@ -7,17 +7,12 @@ from itertools import islice
 from typing import NamedTuple
 
 from outlast_core.attempt import StepResult
-from outlast_core.data.prepared import PreparedData
+from outlast_core.data.prepared import PreparedData, labels_of
 from outlast_observability.metrics import PEAK_SECONDS, RECENT_STEPS
 
 
 def source_names(data: PreparedData) -> list[str]:
-    """A phase may give a new source the name of one that it replaces."""
-    names: list[str] = []
-    for index, source in enumerate(data.sources):
-        name = source.name or f"sources[{index}]"
-        names.append(f"{name}[{index}]" if name in names else name)
-    return names
+    return labels_of(data.sources, "sources")
 
 
 class Peaks(NamedTuple):

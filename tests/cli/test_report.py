@@ -140,3 +140,14 @@ def test_no_secret_reaches_the_page_or_the_terminal(tmp_path):
 def test_odd_numbers_are_drawn_without_a_complaint(report, values):
     assert report(started("out").train(100, **values).store())[0] == 0
     assert "<b>100</b> <small>of 1,000" in Path("report.html").read_text()
+
+
+def test_it_shows_each_sources_latest_bits_per_byte(report):
+    script = started("out")
+    for bits in 3.0, 2.125:
+        values = {"validation_bits_per_byte_by_source": {"<zh>": bits, "en": 1.5}}
+        script.train(1, validation_loss=1.0, validation_bits_per_byte=2.0, **values).train(1)
+    assert report(script.store())[0] == 0
+    page = Path("report.html").read_text()
+    for text in "Validation bits per byte", "Validation at step 3", "&lt;zh&gt;", ">2.125<":
+        assert text in page

@@ -93,6 +93,9 @@ class StepResult(Record):
     sample_digest: int
     """A checksum of the sample ids that the replicas really read, and of their rows."""
     validation_loss: float | None = None
+    validation_bits_per_byte: float | None = None
+    """For pretraining with a tokenizer, over all validation sources."""
+    validation_bits_per_byte_by_source: dict[str, float] | None = None
     reward_margin: float | None = None
     """For DPO, the mean over the step's pairs of the chosen reply's reward less the rejected's."""
     reward_accuracy: float | None = None

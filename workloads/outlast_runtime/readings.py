@@ -38,6 +38,8 @@ def _learning(progress: Progress) -> Learning:
         peak_loss=peaks.loss,
         source_loss={progress.sources[at]: loss for at, loss in meter.source_losses.items()},
         validation_loss=validated and validated.validation_loss,
+        validation_bits_per_byte=validated and validated.validation_bits_per_byte,
+        source_bits_per_byte=(validated and validated.validation_bits_per_byte_by_source) or {},
         gradient_norm=last and last.grad_norm,
         peak_gradient_norm=peaks.grad_norm,
         learning_rate=last and last.learning_rate,

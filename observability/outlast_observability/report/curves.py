@@ -37,6 +37,7 @@ class Curve(NamedTuple):
 _LOSS = Curve("Loss", "loss", spiky=True)
 _OTHERS = (
     Curve("Validation loss", "validation_loss", noisy=False),
+    Curve("Validation bits per byte", "validation_bits_per_byte", noisy=False),
     Curve("Gradient norm", "grad_norm", spiky=True),
     Curve("Learning rate", "learning_rate", noisy=False),
     Curve("Tokens per second", "throughput"),

@@ -85,7 +85,7 @@ def _template() -> jinja2.Template:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    for word in words.duration, words.amount, words.percent, words.moment:
+    for word in words.duration, words.amount, words.number, words.percent, words.moment:
         environment.filters[word.__name__] = word
     environment.filters["counted"] = words.count
     return environment.get_template("page.html")

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from outlast_api.errors import InputError
 from outlast_core.output.checks import check_is_output
 from outlast_core.output.experience import Experience, read_experience
-from outlast_core.output.history import in_force
+from outlast_core.output.history import in_force, read_history
 from outlast_core.output.log import Claim, Rollback, RunLog
 from outlast_observability.report.notices import Notice, read_said
 from outlast_observability.report.steps import Steps, attempts_in, read_steps
@@ -34,6 +34,16 @@ class Run:
     @cached_property
     def steps(self) -> Steps:
         return self.taken[self.kept]
+
+    @cached_property
+    def bits_by_source(self) -> tuple[int, dict[str, float]] | None:
+        """The latest step that measured bits per byte, and those of each validation source."""
+        measured = self.steps["step"][~np.isnan(self.steps["validation_bits_per_byte"])]
+        for step in measured[-1:].tolist():
+            for row in read_history(self.log.output, since=step):
+                if row["step"] == step and (bits := row.get("validationBitsPerByteBySource")):
+                    return step, bits
+        return None
 
     @cached_property
     def rolled_back(self) -> NDArray[np.bool]:

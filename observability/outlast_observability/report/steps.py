@@ -35,6 +35,7 @@ class _Line(Record, extra="ignore"):
     tp: _Count
     pp: _Count
     validation_loss: float = math.nan
+    validation_bits_per_byte: float = math.nan
     reward_margin: float = math.nan
     reward_accuracy: float = math.nan
     validation_reward_margin: float = math.nan

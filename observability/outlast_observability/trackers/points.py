@@ -15,6 +15,7 @@ _TAGS = {
     "rewardMargin": "train/reward_margin",
     "rewardAccuracy": "train/reward_accuracy",
     "validationLoss": "validation/loss",
+    "validationBitsPerByte": "validation/bits_per_byte",
     "validationRewardMargin": "validation/reward_margin",
     "validationRewardAccuracy": "validation/reward_accuracy",
 }
@@ -71,6 +72,8 @@ class Points:
             for row in rows:
                 if (position := Position(segment.epoch, segment.attempt, row["step"])) > done:
                     values = {tag: row[key] for key, tag in _TAGS.items() if key in row}
+                    by_source = row.get("validationBitsPerByteBySource", {})
+                    values |= {f"bits_per_byte_by_source/{k}": v for k, v in by_source.items()}
                     values |= self._details.get(position, {})
                     points.append(Point(position, row["time"], values))
             if points:

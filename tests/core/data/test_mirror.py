@@ -3,6 +3,7 @@ import pytest
 
 from outlast_core import storage
 from outlast_core.data import mirror
+from outlast_core.data.text_bytes import TextBytes, tokenizer_file
 from tests.corpus.jobs import batches, prepare, put
 
 
@@ -42,3 +43,14 @@ def test_a_changed_shard_is_not_mirrored(remote, request):
 def test_a_large_corpus_is_not_mirrored(remote, request, monkeypatch):
     monkeypatch.setattr(mirror, "LARGEST_MIRROR_BYTES", 100)
     assert mirrored(*remote, request) == remote[0]
+
+
+def test_validation_counts_bytes_without_the_store(tmp_path, s3, request):
+    put(text := tmp_path / "a.txt", "some text for training, and more of it. " * 10)
+    output, model = f"{s3}/out", {"preset": "tiny", "tokenizer": "bytes"}
+    data = prepare(output, text, validation=[text], model=model)
+    local = mirrored(data, output, request)
+    storage.remove(output)
+    rows = batches(local, output).validation(range(1))
+    assert TextBytes.read(tokenizer_file(local, output)).of_targets(rows).sum() in (7, 8)
+    assert "tokenizerCopy" in local.model_dump().keys() - data.model_dump().keys()

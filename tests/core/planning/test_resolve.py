@@ -32,14 +32,10 @@ def resolved(*changes, epoch_samples=None, **sections):
     ],
 )
 def test_the_laws_give_the_papers_values(compute, expected):
-    laws = (
-        scaling_laws.LEARNING_RATE,
-        scaling_laws.BATCH_TOKENS,
-        scaling_laws.MODEL_SCALE,
-        scaling_laws.TRAINING_TOKENS,
-    )
+    paper = scaling_laws.PAPER
+    laws = paper.learning_rate, paper.batch_tokens, paper.model_scale, paper.tokens
     assert [law.at(compute) for law in laws] == pytest.approx(expected, rel=5e-4)
-    assert scaling_laws.optimal_tokens(expected[2]) == pytest.approx(expected[3], rel=1e-3)
+    assert paper.optimal_tokens(expected[2]) == pytest.approx(expected[3], rel=1e-3)
 
 
 @pytest.mark.parametrize(

@@ -12,6 +12,7 @@ from outlast_core import storage
 from outlast_core.data.changes import check_version
 from outlast_core.data.files import blocks, current_version
 from outlast_core.data.prepared import PreparedData, PreparedSource, Shard, Version
+from outlast_core.data.text_bytes import tokenizer_file
 
 LARGEST_MIRROR_BYTES = 2**30
 _SHARE_OF_FREE_DISK = 0.25
@@ -35,9 +36,19 @@ class Mirror:
         with contextlib.suppress(OSError, InputError):
             while self._folder.exists():
                 with contextlib.suppress(storage.StoreUnavailableError):
+                    self.data = _with_tokenizer(self.data, output, self._folder)
                     self.data = _mirrored(self.data, output, self._folder)
                     return
                 time.sleep(_RETRY_SECONDS)
+
+
+def _with_tokenizer(data: PreparedData, output: str, folder: Path) -> PreparedData:
+    """Validation reads it, to count bytes."""
+    uri, copy = tokenizer_file(data, output), folder / "tokenizer.json"
+    if not uri or storage.is_local(uri):
+        return data
+    copy.write_bytes(storage.read(uri))
+    return data.model_copy(update={"tokenizer_copy": str(copy)})
 
 
 def _mirrored(data: PreparedData, output: str, folder: Path) -> PreparedData:

@@ -3,6 +3,8 @@
 import os
 from collections import Counter
 
+from pydantic import Field
+
 from outlast_api.schema import Record
 from outlast_core import storage
 
@@ -111,6 +113,8 @@ class PreparedData(Record):
     tokenizer: TokenizerInfo | None = None
     tokenizer_digests: dict[str, str] = {}
     """A hash of each file in `OUTPUT/tokenizer/`, by its name."""
+    tokenizer_copy: str | None = Field(None, exclude_if=lambda path: path is None)
+    """A node's own copy of its tokenizer.json. Never in the output's record."""
     sources: list[PreparedSource] = []
     validation: list[PreparedSource] = []
     reused_tokens: int = 0
@@ -146,6 +150,15 @@ class PreparedData(Record):
 def first_weights(sources: list[PreparedSource], sizes: list[int]) -> list[float]:
     """Of the mix that a run starts with. `sizes` are the sources' numbers of samples."""
     return [s.weight or size for s, size in zip(sources, sizes, strict=True) if not s.later]
+
+
+def labels_of(sources: list[PreparedSource], key: str) -> list[str]:
+    """Distinct names: a phase may give a new source the name of one that it replaces."""
+    names: list[str] = []
+    for index, source in enumerate(sources):
+        name = source.name or f"{key}[{index}]"
+        names.append(f"{name}[{index}]" if name in names else name)
+    return names
 
 
 def _total(counts: list[dict[str, int]]) -> dict[str, int]:

@@ -6,10 +6,13 @@ from collections.abc import Iterator
 from compression import bz2, gzip, lzma, zlib, zstd
 from typing import IO, Any, cast
 
-import pyarrow as pa
-
 from outlast_api.errors import InputError
 from outlast_core.data.formats import compression_of
+
+try:
+    from pyarrow import ArrowException
+except ImportError:  # A plain install reads CSV files too, and no Parquet.
+    ArrowException = EOFError
 
 NOT_UTF8 = "is not UTF-8 text; save it as UTF-8, or if it is compressed, give it that extension"
 # Bytes that are not UTF-8 are decoded as surrogates, so that an error can name their line.
@@ -26,7 +29,7 @@ def naming_damage[Item](uri: str, items: Iterator[Item]) -> Iterator[Item]:
         zlib.error,
         lzma.LZMAError,
         zstd.ZstdError,
-        pa.ArrowException,
+        ArrowException,
         UnicodeError,
     ) as error:
         # A store's errors have a number. Those of a decompressor have none.

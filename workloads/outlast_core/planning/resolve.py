@@ -8,9 +8,9 @@ from outlast_api.errors import InputError
 from outlast_api.job import JobSpec
 from outlast_api.training_spec import MAX_BATCH_SIZE, DPOTraining, Schedule, TrainingPhase
 from outlast_core.data.prepared import PreparedData
-from outlast_core.planning import scaling_laws
 from outlast_core.planning.recipe import tuning_recipe
 from outlast_core.planning.resolved import Budget, ResolvedJob, ResolvedTraining
+from outlast_core.planning.scaling_laws import PAPER, Laws, model_scale
 from outlast_core.weights.config import check_window
 from outlast_core.weights.pinning import Pinned
 
@@ -73,11 +73,12 @@ def resolve_training(
     model: Architecture,
     epoch_samples: int | None,
     sample_tokens: Fraction | None = None,
+    laws: Laws = PAPER,
 ) -> ResolvedTraining:
     """The data's sizes may be None if `has_known_length`; see also `estimate_batch_size`."""
     training = spec.training
     samples = _samples(spec, model, epoch_samples, sample_tokens)
-    batch_size = _batch_size(spec, model, samples, epoch_samples)
+    batch_size = _batch_size(spec, model, samples, epoch_samples, laws)
     if training.steps:
         steps = training.steps
     elif samples:
@@ -88,8 +89,8 @@ def resolve_training(
     resolved = ResolvedTraining(
         steps=steps,
         global_batch_size=batch_size,
-        learning_rate=_learning_rate(spec, model, steps * batch_size),
-        warmup_steps=min(2000, steps // 10) if warmup_steps is None else warmup_steps,
+        learning_rate=_learning_rate(spec, model, steps * batch_size, laws),
+        warmup_steps=default_warmup(steps) if warmup_steps is None else warmup_steps,
         schedule=Schedule.model_validate(training.schedule.model_dump()),
         optimizer=training.optimizer,
         precision=training.precision,
@@ -101,6 +102,10 @@ def resolve_training(
     if isinstance(training, DPOTraining):
         return resolved.model_copy(update={"beta": training.beta})
     return resolved
+
+
+def default_warmup(steps: int) -> int:
+    return min(2000, steps // 10)
 
 
 def with_phases(
@@ -141,7 +146,7 @@ def estimate_batch_size(spec: JobSpec, model: Architecture) -> int:
     scaling law. Then it is that of a run of the compute-optimal length. For fine-tuning it is
     exact unless the data is too small for the recipe's batch.
     """
-    return _batch_size(spec, model, _samples(spec, model, None, None), None)
+    return _batch_size(spec, model, _samples(spec, model, None, None), None, PAPER)
 
 
 def _samples(
@@ -160,7 +165,11 @@ def _samples(
 
 
 def _batch_size(
-    spec: JobSpec, model: Architecture, samples: Fraction | None, epoch_samples: int | None
+    spec: JobSpec,
+    model: Architecture,
+    samples: Fraction | None,
+    epoch_samples: int | None,
+    laws: Laws,
 ) -> int:
     if spec.training.global_batch_size:
         return spec.training.global_batch_size
@@ -171,17 +180,17 @@ def _batch_size(
     if spec.model.preset and (given := spec.model.as_preset.global_batch_size):
         return given
     length = spec.data.sequence_length
-    scale = scaling_laws.model_scale(model, length)
+    scale = model_scale(model, length)
     if spec.training.steps:
-        batch_tokens = scaling_laws.batch_tokens_for_steps(scale, spec.training.steps)
+        batch_tokens = laws.batch_tokens_for_steps(scale, spec.training.steps)
     else:
-        tokens = float(samples * length) if samples else scaling_laws.optimal_tokens(scale)
-        batch_tokens = scaling_laws.BATCH_TOKENS.at(scale * tokens)
+        tokens = float(samples * length) if samples else laws.optimal_tokens(scale)
+        batch_tokens = laws.batch_tokens.at(scale * tokens)
     size = min(max(round(batch_tokens / length), _SMALLEST_DEFAULT_BATCH), MAX_BATCH_SIZE)
     return max(1, min(size, samples // _FEWEST_DEFAULT_STEPS)) if samples else size
 
 
-def _learning_rate(spec: JobSpec, model: Architecture, samples: int) -> float:
+def _learning_rate(spec: JobSpec, model: Architecture, samples: int, laws: Laws) -> float:
     if spec.training.learning_rate:
         return spec.training.learning_rate
     if recipe := tuning_recipe(spec.objective, model):
@@ -189,12 +198,11 @@ def _learning_rate(spec: JobSpec, model: Architecture, samples: int) -> float:
     if spec.model.preset and (given := spec.model.as_preset.learning_rate):
         return given
     length = spec.data.sequence_length
-    scale = scaling_laws.model_scale(model, length)
+    scale = model_scale(model, length)
     tokens = float(samples * length)
     if not spec.model.is_new:
         # The law is for random weights, and its rate for a short run would wreck trained ones.
         tokens = max(tokens, _TRAINED_MODEL_TOKENS)
-    # The law's rate grows without bound as runs get smaller.
-    rate = scaling_laws.LEARNING_RATE.at(max(scale * tokens, scaling_laws.SMALLEST_FITTED_COMPUTE))
+    rate = laws.safe_rate(scale * tokens)
     # Rounded, so that the last bits of a machine's pow() do not reach the result.
     return float(f"{rate if spec.model.is_new else rate * _FINAL_FACTOR:.3g}")

@@ -5,7 +5,7 @@ from contextlib import closing, suppress
 from dataclasses import dataclass
 from functools import cache, partial
 from importlib import import_module
-from typing import cast
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -14,7 +14,9 @@ from outlast_core.attempt import Attempt, Host, StepDetails, StepResult, Wishes
 from outlast_core.data.batch import Batches
 from outlast_core.data.batches import is_remote, open_batches
 from outlast_core.data.chat.stored import open_samples
+from outlast_core.data.prepared import labels_of
 from outlast_core.data.samples import Samples
+from outlast_core.data.text_bytes import tokenizer_file
 from outlast_core.planning.resolved import ResolvedJob, ResolvedTraining
 from outlast_train.engine.allocator import keep_freed_memory
 from outlast_train.engine.feed import Feed
@@ -31,6 +33,7 @@ from outlast_train.engine.timing import PhaseClock
 from outlast_train.engine.totals import (
     Tally,
     Totals,
+    bits_per_byte,
     checked_sum,
     reduce_step,
     speaks_for_replica,
@@ -67,7 +70,7 @@ def train(
         keep_freed_memory()
     remote = batches is None and is_remote(job.data, attempt.output)
     stage = build_stage(job.model, DTYPES[training.precision], attempt.layout, device)
-    reader = _reader(job, stage, batches or _open_data(job, attempt.output))
+    reader = _reader(job, stage, batches or _open_data(job, attempt.output), attempt.output)
     watch_layers(stage, host.vitals)
     host.reached("formed")
     # Before the state is loaded, so that the model is free to hold the starting weights.
@@ -82,9 +85,9 @@ def train(
     ):
         guard = Guard(stage, attempt.usual_grad_norm)
         norms, clock = GradientNorms(stage), PhaseClock(device)
-        steps = _Steps(
-            training, _objective(job), stage, optimizer, feed, snapshots, guard, norms, clock, host
-        )
+        parts = stage, optimizer, feed, snapshots, guard, norms, clock, host
+        held_out = labels_of(job.data.validation, "validation")
+        steps = _Steps(training, _objective(job), held_out, *parts)
         memory = MemoryGauge(host.vitals, device)
         while progress.step < training.steps and not stopped:
             progress, wishes = steps.take(progress)
@@ -111,9 +114,9 @@ def _open_data(job: ResolvedJob, output: str) -> Batches | Samples:
     )
 
 
-def _reader(job: ResolvedJob, stage: Stage, data: Batches | Samples) -> Reader:
+def _reader(job: ResolvedJob, stage: Stage, data: Batches | Samples, output: str) -> Reader:
     if job.objective == "pretrain":
-        return RowReader(cast(Batches, data), job, stage)
+        return RowReader(cast(Batches, data), job, stage, tokenizer_file(job.data, output))
     samples = cast(Samples, data)
     return SampleReader(samples, job, stage, Reference(samples) if job.objective == "dpo" else None)
 
@@ -128,6 +131,8 @@ def _objective(job: ResolvedJob) -> Objective:
 class _Steps:
     training: ResolvedTraining
     objective: Objective
+    held_out: list[str]
+    """The names of the validation sources."""
     stage: Stage
     optimizer: AdamW
     feed: Feed
@@ -200,17 +205,21 @@ class _Steps:
         return wishes.model_copy(update={"no_room": True}) if self.snapshots.writing else wishes
 
     @torch.no_grad()
-    def _validate(self) -> dict[str, float | None]:
+    def _validate(self) -> dict[str, Any]:
         self.clock.enter("validation")
         stage, sums = self.stage, []
         for share in self.feed.validation():
             loss = run_passes(stage, share.micro_batches, self.objective)
-            sums.append(torch.cat([loss[None], tally_of(share, stage.device)]))
+            by_source = [share.by_source.sums()] if share.by_source else []
+            sums.append(torch.cat([loss[None], tally_of(share, stage.device), *by_source]))
         own = torch.stack(sums).sum(0) * speaks_for_replica(stage)
         total, *counted = checked_sum(stage, own, "validation")
-        tally = Tally(*counted)
+        tally = Tally(*counted[: len(Tally._fields)])
+        bits, bits_by_source = bits_per_byte(self.held_out, counted[len(tally) :])
         return {
             "validation_loss": total / tally.terms,
+            "validation_bits_per_byte": bits,
+            "validation_bits_per_byte_by_source": bits_by_source or None,
             "validation_reward_margin": tally.reward_margin(self.training.beta),
             "validation_reward_accuracy": tally.reward_accuracy,
         }

@@ -1,17 +1,21 @@
 """A replica's rows of a pretraining batch."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property, partial
+from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from outlast_core.data.batch import Batch, Batches
 from outlast_core.data.order import BatchSlots
+from outlast_core.data.text_bytes import TextBytes
 from outlast_core.planning.resolved import ResolvedJob
 from outlast_train.engine.share import HostShare, Share, digest_of
 from outlast_train.engine.sources import split_by_source
+from outlast_train.engine.totals import speaks_for_replica
 from outlast_train.model.micro_batch import MicroBatch, micro_batch
 from outlast_train.parallel.stage import Stage
 
@@ -21,6 +25,9 @@ class RowReader:
     batches: Batches
     job: ResolvedJob
     stage: Stage
+    tokenizer_file: str | None = None
+    """If validation counts bytes."""
+    _counted: dict[range, NDArray[np.int64]] = field(default_factory=dict)
 
     @property
     def validation_size(self) -> int:
@@ -37,15 +44,32 @@ class RowReader:
         share = partial(self._share, rows, own, len(whole))
         if (count := len(self.job.data.sources)) < 2:
             return share
-        sources = rows.sample_ids[:, 0] if rows else np.zeros(0, np.int64)
         targets = rows.weights.sum(1, np.float64) if rows else np.zeros(0)
-        length = self.job.data.sequence_length
-        length += -length % self.stage.layout.tp
-        return lambda: split_by_source(share(), count, sources, targets, length)
+        return self._by_source(share, count, rows, targets)
 
     def validation(self, rows: range) -> HostShare:
         own = self._own(rows)
-        return partial(self._share, self.batches.validation(own) if own else None, own, len(rows))
+        batch = self.batches.validation(own) if own else None
+        share = partial(self._share, batch, own, len(rows))
+        if not self.tokenizer_file:
+            return share
+        if batch and own not in self._counted and speaks_for_replica(self.stage):
+            self._counted[own] = self._text_bytes.of_targets(batch)
+        sizes = self._counted.get(own, np.zeros(len(own)))
+        return self._by_source(share, len(self.job.data.validation), batch, sizes)
+
+    @cached_property
+    def _text_bytes(self) -> TextBytes:
+        assert self.tokenizer_file
+        return TextBytes.read(self.tokenizer_file)
+
+    def _by_source(
+        self, share: HostShare, count: int, rows: Batch | None, terms: NDArray[Any]
+    ) -> HostShare:
+        sources = rows.sample_ids[:, 0] if rows else np.zeros(0, np.int64)
+        length = self.job.data.sequence_length
+        length += -length % self.stage.layout.tp
+        return lambda: split_by_source(share(), count, sources, terms, length)
 
     def _own(self, rows: range) -> range:
         own = self.stage.layout.rows_of(self.stage.groups.place.replica, len(rows))

@@ -17,7 +17,7 @@ DIGEST_MODULUS = 2**53
 @dataclass(frozen=True)
 class BySource:
     known: Tensor
-    """A zero for each source, and then each one's targets, or pairs."""
+    """A zero for each source, and then each one's targets or pairs, or in validation its bytes."""
     sources: Tensor
     """That of each run."""
     runs: Tensor
@@ -37,7 +37,7 @@ class Share:
     pair_places: Sequence[int] = ()
     """For each pair of the micro-batches, its place in the batch."""
     by_source: BySource | None = None
-    """For the training batches of a job with several sources."""
+    """For the training batches of a job with several sources, and for validation on text."""
 
     def gains(self, device: torch.device) -> Tensor:
         """Of those pairs, once the last stage has computed them."""

@@ -113,6 +113,13 @@ def _source_losses(sums: list[float]) -> dict[int, float]:
     return {source: sums[source] / terms for source, terms in enumerate(sums[count:]) if terms}
 
 
+def bits_per_byte(names: list[str], sums: list[float]) -> tuple[float | None, dict[str, float]]:
+    """Of all sources and of each. `sums` are each one's nats, and then each one's bytes."""
+    nats, size = sum(sums[: len(sums) // 2]), sum(sums[len(sums) // 2 :])
+    by_source = {names[at]: each / math.log(2) for at, each in _source_losses(sums).items()}
+    return nats / size / math.log(2) if size else None, by_source
+
+
 def checked_sum(stage: Stage, values: Tensor, during: str) -> list[float]:
     """The sum over all ranks, after passes that have no second try."""
     sums = stage.audit.sum_over_ranks(torch.cat([values, stage.audit.close_books()]))

@@ -1,9 +1,9 @@
 """The records in a CSV file, or in one with another delimiter."""
 
 import csv
-from collections.abc import Iterator
+from collections.abc import Iterator, Set
 from itertools import islice
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 from outlast_api.errors import InputError
 from outlast_core.data.chat.fields import KEYS, key_of
@@ -16,12 +16,24 @@ _DELIMITERS = ",;\t|"
 _HEADER_LINES = 20
 
 
-def csv_records(uri: str, file: IO[bytes], limit: int) -> Iterator[tuple[str, dict[str, Any]]]:
+class Columns(NamedTuple):
+    """What tells a file's header."""
+
+    keys: Set[str]
+    examples: str
+
+
+_CHAT = Columns(KEYS, "prompt and completion, messages, or chosen and rejected")
+
+
+def csv_records(
+    uri: str, file: IO[bytes], limit: int, columns: Columns = _CHAT
+) -> Iterator[tuple[str, dict[str, Any]]]:
     """Each record after its place, such as `a.csv, line 3`. One may have `limit` characters."""
     csv.field_size_limit(max(limit, csv.field_size_limit()))
     with decoded(uri, file) as text:
         lines = _lines(uri, text, limit)
-        header_line, delimiter, written = _header(uri, lines)
+        header_line, delimiter, written = _header(uri, lines, columns)
         header = _names(written, delimiter)
         if delimiter == "\t":
             lines = quoted_as_csv(uri, lines, written, header_line)
@@ -50,7 +62,7 @@ def _lines(uri: str, text: IO[str], limit: int) -> Iterator[str]:
         yield line
 
 
-def _header(uri: str, lines: Iterator[str]) -> tuple[int, str, str]:
+def _header(uri: str, lines: Iterator[str], columns: Columns) -> tuple[int, str, str]:
     """The first line that names a known column: its number, its delimiter and its text."""
     first = ""
     # The first wins where a header has one column.
@@ -58,7 +70,7 @@ def _header(uri: str, lines: Iterator[str]) -> tuple[int, str, str]:
     for number, line in enumerate(islice(lines, _HEADER_LINES), 1):
         first = first or line.strip()
         splits = {mark: _names(line, mark) for mark in _DELIMITERS}
-        known = {m: [key_of(c) for c in row if key_of(c) in KEYS] for m, row in splits.items()}
+        known = {m: [k for k in map(key_of, row) if k in columns.keys] for m, row in splits.items()}
         delimiter = max(marks, key=lambda mark: len(known[mark]))
         if len(set(known[delimiter])) < len(known[delimiter]):
             raise InputError(f"{uri}, line {number}: two columns have one name; remove one")
@@ -68,7 +80,7 @@ def _header(uri: str, lines: Iterator[str]) -> tuple[int, str, str]:
         return 0, ",", ""
     raise InputError(
         f"{uri} starts with {first!r:.100}, and needs a header that names columns such as "
-        "prompt and completion, messages, or chosen and rejected"
+        f"{columns.examples}"
     )
 
 

@@ -1,0 +1,1 @@
+"""Scaling studies: choosing a run, the sweeps of small runs, and the laws fitted to them."""
