@@ -46,9 +46,9 @@ class Learning(Readings):
     """The loss on each source, in the last step that had a sample of it."""
     validation_loss: float | None = None
     """The latest validation loss."""
-    validation_bits_per_byte: float | None = None
+    validation_bpb: float | None = None
     """That loss in bits for each byte of text, for pretraining with a tokenizer."""
-    source_bits_per_byte: Annotated[Series, By("source")] = {}
+    source_bpb: Annotated[Series, By("source")] = {}
     """The same, on each validation source."""
     gradient_norm: float | None = None
     """Global gradient norm of the last step, before clipping."""

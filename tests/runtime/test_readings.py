@@ -72,3 +72,12 @@ def test_a_checkpoint_has_a_size_and_an_upload_time():
     assert metrics["outlast_checkpoint_size_bytes"] == 3
     assert metrics["outlast_checkpoint_upload_seconds"] == 0.5
     assert metrics["outlast_checkpoint_max_interval_seconds"] == 5
+
+
+def test_each_sources_bits_per_byte_stay_until_the_next_validation():
+    bits = {"validation_bits_per_byte": 2.0, "validation_bits_per_byte_by_source": {"zh": 2.5}}
+    progress = Progress()
+    progress.step_done(result(1, 1).model_copy(update={"validation_loss": 1.4, **bits}), 1)
+    progress.step_done(result(2, 2), 1)
+    metrics = scrape(started(), progress)
+    assert (metrics["outlast_validation_bpb"], metrics["outlast_source_bpb/zh"]) == (2, 2.5)

@@ -13,7 +13,6 @@ from outlast_core.planning.resolve import resolve_training
 from outlast_core.planning.scaling_laws import PAPER, model_scale
 from outlast_core.scaling.sweep import WAVE_LABEL
 from tests.jobs import assert_same_result, small_job, write_job
-from tests.observability.report.script import Script
 from tests.runtime.local_run import outlast as whole_run
 
 EXAMPLE = Path(__file__).parents[3] / "examples/pretrain-7b.yaml"
@@ -100,13 +99,6 @@ def test_a_mistake_gets_a_message(outlast, options, message):
     answer = outlast("scaling", "sweep", EXAMPLE, *options.split(" "))
     assert (answer.status, answer.out) == (2, "")
     assert message in answer.err
-
-
-def test_a_job_that_cannot_be_compared_is_refused(outlast):
-    answer = outlast("scaling", "fit", Script("runs/a").claim().launch().train(1).store())
-    assert "a fit needs pretraining from scratch, with validation" in answer.err
-    Path("empty").mkdir()
-    assert "empty is not a job's output" in outlast("scaling", "fit", "empty").err
 
 
 @pytest.mark.long

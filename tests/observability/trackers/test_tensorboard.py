@@ -44,13 +44,16 @@ def test_a_live_tensorboard_shows_each_step_as_last_taken(loader, tmp_path, monk
 
 def test_every_value_has_its_tag(tmp_path):
     head = FakeHead(tmp_path)
-    head.take(1, 1, 1, validation_loss=1e300, reward_margin=-2.0)
+    bits = {"validation_bits_per_byte": 2.0, "validation_bits_per_byte_by_source": {"en": 1.5}}
+    head.take(1, 1, 1, validation_loss=1e300, reward_margin=-2.0, **bits)
     assert {tag: value for tag, [(_, value)] in written(head, tmp_path).items()} == {
         "train/loss": 1.125,
         "train/gradient_norm": 1.0,
         "train/learning_rate": 0.5,
         "train/reward_margin": -2.0,
         "validation/loss": math.inf,
+        "validation/bits_per_byte": 2.0,
+        "bits_per_byte_by_source/en": 1.5,
         "loss_by_source/中文": 2.5,
         "gradient_norm_by_layer/embedding": 0.5,
         "gradient_norm_by_layer/007": 1.0,
