@@ -41,7 +41,7 @@ def load_jobs(path: Path, overrides: Sequence[str] = (), only: str | None = None
 
 def read_resources(path: Path) -> list[dict[str, Any]]:
     """A file's jobs as they are written, unchecked."""
-    return _job_resources(read_documents(_read(path), str(path)), path)
+    return _job_resources(read_documents(read_small_file(path), str(path)), path)
 
 
 def load_link(path: Path, overrides: Sequence[str] = (), only: str | None = None) -> Link:
@@ -64,14 +64,14 @@ def _checked(resource: dict[str, Any], overrides: Sequence[str], folder: str) ->
     return job.model_copy(update={"spec": _anchor(job.spec, folder)})
 
 
-def _read(path: Path) -> bytes:
+def read_small_file(path: Path, noun: str = "job file", limit: int = MAX_FILE_BYTES) -> bytes:
     try:
         with path.open("rb") as file:
-            content = file.read(MAX_FILE_BYTES + 1)
+            content = file.read(limit + 1)
     except OSError as error:
-        raise InputError(f"{path}: cannot read the job file: {error.strerror}") from None
-    if len(content) > MAX_FILE_BYTES:
-        raise InputError(f"{path}: a job file may be at most {MAX_FILE_BYTES // 2**20} MiB")
+        raise InputError(f"{path}: cannot read the {noun}: {error.strerror}") from None
+    if len(content) > limit:
+        raise InputError(f"{path}: a {noun} may be at most {limit // 2**20} MiB")
     return content
 
 

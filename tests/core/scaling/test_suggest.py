@@ -128,7 +128,7 @@ def test_it_keeps_a_jobs_data_and_the_text_of_its_names(outlast, tmp_path):
         ("--days -1 --gpus 8", "--days: expected more than 0"),
         ("--days 3 --gpus 12", "--gpus: 12 is not a whole number of nodes"),
         ("--flops 1e20 --gpu tpu", "unknown GPU"),
-        ("--flops 1e20 --fit none.json", "--fit none.json: No such file"),
+        ("--flops 1e20 --fit none.json", "none.json: cannot read the fit"),
         ("--flops 1e20 --fit other.json", "is not what `outlast scaling fit --json` prints"),
     ],
 )

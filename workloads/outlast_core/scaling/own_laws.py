@@ -8,6 +8,7 @@ from pathlib import Path
 from pydantic import ValidationError
 
 from outlast_api.errors import InputError
+from outlast_api.jobfile import read_small_file
 from outlast_core.planning.scaling_laws import PAPER, Laws, PowerLaw
 from outlast_core.scaling.fit import Fit
 
@@ -62,13 +63,7 @@ def chosen_laws(paths: Sequence[Path]) -> ChosenLaws:
 
 
 def _read(path: Path) -> Fit:
-    try:
-        with path.open("rb") as file:
-            content = file.read(MAX_FIT_BYTES + 1)
-    except OSError as error:
-        raise InputError(f"--fit {path}: {error.strerror}") from None
-    if len(content) > MAX_FIT_BYTES:
-        raise InputError(f"--fit {path}: is larger than {MAX_FIT_BYTES >> 20} MiB")
+    content = read_small_file(path, "fit", MAX_FIT_BYTES)
     try:
         # `json` finds the encoding, which a shell's > may have made UTF-16.
         return Fit.model_validate(json.loads(content))
