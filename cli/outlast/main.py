@@ -6,6 +6,7 @@ import typer
 
 from outlast.accept import accept
 from outlast.checkpoints import checkpoints
+from outlast.corpus import corpus
 from outlast.errors import exit_status
 from outlast.export import export
 from outlast.generate import generate
@@ -38,6 +39,7 @@ for command in (
     *(prepare, preview, export, generate),
 ):
     app.command()(command)
+app.add_typer(corpus, name="corpus")
 
 
 def main() -> None:

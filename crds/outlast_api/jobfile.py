@@ -41,7 +41,7 @@ def load_jobs(path: Path, overrides: Sequence[str] = (), only: str | None = None
 
 def read_resources(path: Path) -> list[dict[str, Any]]:
     """A file's jobs as they are written, unchecked."""
-    return _job_resources(read_documents(_read(path), str(path)), path)
+    return _job_resources(read_documents(read_small(path), str(path)), path)
 
 
 def load_link(path: Path, overrides: Sequence[str] = (), only: str | None = None) -> Link:
@@ -64,14 +64,14 @@ def _checked(resource: dict[str, Any], overrides: Sequence[str], folder: str) ->
     return job.model_copy(update={"spec": _anchor(job.spec, folder)})
 
 
-def _read(path: Path) -> bytes:
+def read_small(path: Path, kind: str = "job") -> bytes:
     try:
         with path.open("rb") as file:
             content = file.read(MAX_FILE_BYTES + 1)
     except OSError as error:
-        raise InputError(f"{path}: cannot read the job file: {error.strerror}") from None
+        raise InputError(f"{path}: cannot read the {kind} file: {error.strerror}") from None
     if len(content) > MAX_FILE_BYTES:
-        raise InputError(f"{path}: a job file may be at most {MAX_FILE_BYTES // 2**20} MiB")
+        raise InputError(f"{path}: a {kind} file may be at most {MAX_FILE_BYTES // 2**20} MiB")
     return content
 
 
@@ -127,40 +127,43 @@ def _anchor(spec: JobSpec, folder: str) -> JobSpec:
             phases[number] = phase.model_copy(update={"sources": sources})
     tokenizer, weights = spec.model.tokenizer, spec.model.weights
     if tokenizer and tokenizer != BYTE_TOKENIZER:
-        tokenizer = _absolute(tokenizer, folder, "spec.model.tokenizer")
+        tokenizer = absolute(tokenizer, folder, "spec.model.tokenizer")
     if weights:
-        weights = _absolute(weights, folder, "spec.model.weights")
+        weights = absolute(weights, folder, "spec.model.weights")
     model: dict[str, object] = {"tokenizer": tokenizer, "weights": weights}
     if parent := spec.model.from_checkpoint:
-        output = _absolute(parent.output, folder, "spec.model.fromCheckpoint.output")
+        output = absolute(parent.output, folder, "spec.model.fromCheckpoint.output")
         model["from_checkpoint"] = parent.model_copy(update={"output": output})
     cache = spec.token_cache
     if cache and cache != NO_TOKEN_CACHE:
-        cache = _absolute(cache, folder, "spec.tokenCache")
+        cache = absolute(cache, folder, "spec.tokenCache")
     return spec.model_copy(
         update={
             "token_cache": cache,
             "model": spec.model.model_copy(update=model),
             "data": spec.data.model_copy(update=data),
             "training": spec.training.model_copy(update={"phases": phases}),
-            "output": _absolute(spec.output, folder, "spec.output"),
+            "output": absolute(spec.output, folder, "spec.output"),
         }
     )
 
 
 def _anchor_sources(sources: list[Source], folder: str, field: str) -> list[Source]:
-    return [_anchor_source(each, folder, f"{field}[{n}].uri") for n, each in enumerate(sources)]
+    return [
+        each.model_copy(update={"uri": absolute_pattern(each.uri, folder, f"{field}[{n}].uri")})
+        for n, each in enumerate(sources)
+    ]
 
 
-def _anchor_source(source: Source, folder: str, field: str) -> Source:
-    uri = _absolute(source.uri, folder, field)
-    if glob.has_magic(source.uri) and not os.path.lexists(uri):
+def absolute_pattern(pattern: str, folder: str, field: str) -> str:
+    uri = absolute(pattern, folder, field)
+    if glob.has_magic(pattern) and not os.path.lexists(uri):
         # In a pattern, the `[1]` of a folder named `runs[1]` must not be one too.
-        uri = _absolute(source.uri, glob.escape(folder), field)
-    return source.model_copy(update={"uri": uri})
+        return absolute(pattern, glob.escape(folder), field)
+    return uri
 
 
-def _absolute(uri: str, folder: str, field: str) -> str:
+def absolute(uri: str, folder: str, field: str) -> str:
     path = uri.removeprefix("file://").removeprefix("local://")
     if "://" in path:
         _check_scheme(path.partition("://")[0], field)

@@ -10,7 +10,7 @@ _PATH = re.compile(r"[^.\[\]]+(\.[^.\[\]]+|\[[0-9]+\])*")
 _INDEX = re.compile(r"[0-9]{1,9}")
 
 
-def apply_override(resource: dict[str, Any], override: str) -> dict[str, Any]:
+def apply_override(resource: dict[str, Any], override: str, is_job: bool = True) -> dict[str, Any]:
     """A changed copy. VALUE is YAML, `null` removes, and the index after the last appends."""
     path, equals, text = override.partition("=")
     path = path.strip()
@@ -19,7 +19,7 @@ def apply_override(resource: dict[str, Any], override: str) -> dict[str, Any]:
         example = "spec.nodes.count=4 or spec.data.sources[0].uri=corpus"
         raise InputError(f"--set {override:.200}: expected PATH=VALUE, such as {example}")
     origin = f"--set {path}"
-    if keys[0] not in ("apiVersion", "kind", "metadata", "spec"):
+    if is_job and keys[0] not in ("apiVersion", "kind", "metadata", "spec"):
         raise InputError(f"{origin}: a path starts at the top; did you mean spec.{path}?")
     # Most often an unset shell variable, which should not quietly bring back a default.
     if not text.strip():

@@ -20,7 +20,11 @@ def parse_job(resource: Any) -> Job:
     try:
         return KINDS.get(str(kind), Job).model_validate(resource)
     except ValidationError as error:
-        raise InputError("\n".join(map(_describe, error.errors()))) from None
+        raise input_error(error) from None
+
+
+def input_error(error: ValidationError) -> InputError:
+    return InputError("\n".join(map(_describe, error.errors())))
 
 
 def _describe(error: ErrorDetails) -> str:

@@ -23,11 +23,12 @@ def tokenise(
     output: str,
     cache: TokenCache,
     progress: Callable[[str], None],
+    threads: int | None = None,
 ) -> dict[str, Part]:
     """Each job's part, by its name. Threads suffice: `tokenizers` releases the interpreter."""
     # Two sources may name the same files.
     jobs = list({job.name: job for job in reversed(jobs)}.values())[::-1]
-    workers = min(cores(), _MOST_ENCODERS)
+    workers = min(threads or cores(), _MOST_ENCODERS)
     readers, encoders = ThreadPoolExecutor(_READERS), ThreadPoolExecutor(workers)
 
     def submit(chunk: list[Any]) -> Future[Encoded]:

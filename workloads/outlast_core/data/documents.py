@@ -24,7 +24,7 @@ def read_documents(uri: str, file: IO[bytes], text_field: str) -> Iterator[Docum
         texts = _parquet_texts(uri, file, text_field)
     elif kind == "json":
         records = json_records(uri, file, MAX_JSON_CHARACTERS)
-        texts = (_text_of(record, text_field, place) for place, record in records)
+        texts = (text_of(record, text_field, place) for place, record in records)
     else:
         yield naming_damage(uri, _text_blocks(uri, file))
         return
@@ -43,7 +43,7 @@ def _text_blocks(uri: str, file: IO[bytes]) -> Iterator[str]:
             yield block
 
 
-def _text_of(record: Any, text_field: str, place: str) -> str:
+def text_of(record: Any, text_field: str, place: str) -> str:
     if not isinstance(record, dict):
         raise InputError(f'{place}: expected an object such as {{"{text_field}": "..."}}')
     if text_field not in record:

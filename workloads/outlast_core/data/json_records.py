@@ -35,12 +35,15 @@ def json_records(uri: str, file: IO[bytes], limit: int) -> Iterator[tuple[str, A
             # Files that were joined with `cat` keep their byte-order marks.
             content = content.lstrip("\ufeff").rstrip("\n")
             if content and not content.isspace():
-                try:
-                    record = json.loads(content)
-                except (ValueError, RecursionError) as error:
-                    raise _not_json(uri, line, 0, error) from None
-                yield f"{uri}, line {line}", record
+                yield f"{uri}, line {line}", parse_line(uri, line, content)
             content, line = text.readline(limit + 1), line + 1
+
+
+def parse_line(uri: str, line: int, content: str) -> Any:
+    try:
+        return json.loads(content)
+    except (ValueError, RecursionError) as error:
+        raise _not_json(uri, line, 0, error) from None
 
 
 class _Array:

@@ -100,8 +100,8 @@ def _search(uri: str, is_glob: bool, output: str) -> dict[str, Version]:
     """The files in a folder, or those in or under a glob's matches."""
     fs, path = storage.locate(uri)
     root = re.split(r"[*?\[]", path)[0].rpartition("/")[0] if is_glob else path.rstrip("/")
-    own = _canonical(output) + "/"
-    if _canonical(fs.unstrip_protocol(root)).startswith(own):
+    own = canonical(output) + "/"
+    if canonical(fs.unstrip_protocol(root)).startswith(own):
         # The user keeps the data in the output, but the job's own tokens are still not data.
         own += "tokens/"
     if storage.is_local(uri):
@@ -112,7 +112,7 @@ def _search(uri: str, is_glob: bool, output: str) -> dict[str, Version]:
     return dict(sorted(dict(found).items()))
 
 
-def _canonical(uri: str) -> str:
+def canonical(uri: str) -> str:
     fs, path = storage.locate(uri)
     return (
         os.path.realpath(path) if storage.is_local(uri) else fs.unstrip_protocol(path).rstrip("/")

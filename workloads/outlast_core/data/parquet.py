@@ -16,7 +16,7 @@ def parquet_rows(
     uri: str, file: IO[bytes], choose_columns: Callable[[list[str]], list[str]]
 ) -> Iterator[tuple[str, dict[str, Any]]]:
     """Each row after its place, such as `a.parquet, row 3`."""
-    with _opened(uri, file) as table:
+    with opened_parquet(uri, file) as table:
         columns = choose_columns(table.schema_arrow.names)
         batches = table.iter_batches(batch_size=256, columns=columns, use_threads=False)
         rows = (row for batch in batches for row in batch.to_pylist())
@@ -25,12 +25,12 @@ def parquet_rows(
 
 
 def parquet_columns(uri: str, file: IO[bytes]) -> list[str]:
-    with _opened(uri, file) as table:
+    with opened_parquet(uri, file) as table:
         return list(table.schema_arrow.names)
 
 
 @contextmanager
-def _opened(uri: str, file: IO[bytes]) -> Iterator[pq.ParquetFile]:
+def opened_parquet(uri: str, file: IO[bytes]) -> Iterator[pq.ParquetFile]:
     with ExitStack() as stack:
         # pandas names a file .parquet.gzip for the compression of its columns.
         is_plain = file.read(4) == b"PAR1"

@@ -19,6 +19,7 @@ from outlast_core.data.unpacking import naming_damage
 MAX_RECORD_CHARACTERS = 2**23
 
 Layout = Callable[[Any], Example]
+Columns = Callable[[list[str]], list[str]]
 
 
 class Entry(NamedTuple):
@@ -49,8 +50,7 @@ def read_records(
     uri: str, file: IO[bytes], layout: Layout
 ) -> Iterator[tuple[dict[str, Any], Example, Entry]]:
     """Each as it is written, as it is understood, and as it is passed on."""
-    check_name(uri)
-    for place, record in naming_damage(uri, _records(uri, file)):
+    for place, record in raw_records(uri, file, _useful_columns):
         try:
             example = layout(record)
             entry = Entry(place, serialised(example))
@@ -85,12 +85,18 @@ def serialised(example: Example) -> bytes:
         raise InputError(f"its tools or their calls are not JSON ({error})") from None
 
 
-def _records(uri: str, file: IO[bytes]) -> Iterator[tuple[str, Any]]:
+def raw_records(uri: str, file: IO[bytes], columns: Columns) -> Iterator[tuple[str, Any]]:
+    """Each after its place. `columns` chooses among those of Parquet."""
+    check_name(uri)
+    return naming_damage(uri, _records(uri, file, columns))
+
+
+def _records(uri: str, file: IO[bytes], columns: Columns) -> Iterator[tuple[str, Any]]:
     if is_csv(uri):
         return csv_records(uri, file, MAX_RECORD_CHARACTERS)
     if format_of(uri) == "json":
         return json_records(uri, file, MAX_RECORD_CHARACTERS)
-    rows = parquet_rows(uri, file, _useful_columns)
+    rows = parquet_rows(uri, file, columns)
     return ((place, {key: _plain(cell) for key, cell in row.items()}) for place, row in rows)
 
 

@@ -1,0 +1,1 @@
+"""Removes copies of documents and of passages."""

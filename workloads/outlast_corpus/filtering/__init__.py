@@ -1,0 +1,1 @@
+"""Removes documents by language, quality, a model's score, or overlap with evaluations."""

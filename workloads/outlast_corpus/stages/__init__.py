@@ -1,0 +1,1 @@
+"""What the stages of `outlast corpus` share: inputs, workers, resuming and outputs."""

@@ -1,0 +1,1 @@
+"""Words of many documents at once, as arrays."""
