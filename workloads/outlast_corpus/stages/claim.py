@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from outlast_api.errors import InputError
@@ -60,8 +61,7 @@ def take(output: str, wanted: Claim, reads: Iterable[str], overwrite: bool) -> C
         elif overwrite or earlier.failed:
             # A kill from here on must not leave a claim that vouches for half of its files.
             earlier.model_copy(update={"results": None, "failed": True, "inputs": ""}).save(output)
-            for name in (WORK, REMOVED, *results_in(output, earlier)):
-                storage.remove(storage.join(output, name))
+            remove_all(output, [WORK, REMOVED, *results_in(output, earlier)])
         else:
             raise InputError(
                 f"{output} holds a run with {_difference(earlier, wanted)}; choose another "
@@ -80,6 +80,18 @@ def results_in(output: str, claim: Claim) -> list[str]:
         for name in storage.names(storage.join(output, folder))
         if _RESULT.fullmatch(name)
     ]
+
+
+def remove_all(output: str, names: list[str]) -> None:
+    """A store deletes one file with each request, so many are sent at once."""
+    uris = [storage.join(output, name) for name in names]
+    with ThreadPoolExecutor(files.CONCURRENT_READS) as pool, storage.reaching(output):
+        if storage.is_local(output):
+            list(pool.map(storage.remove, uris))
+            return
+        fs, _ = storage.locate(output)
+        found = pool.map(fs.find, (storage.locate(uri)[1] for uri in uris))
+        list(pool.map(fs.rm_file, [path for some in found for path in some]))
 
 
 def check_finished(folder: str) -> None:

@@ -5,6 +5,7 @@ from typing import Self
 
 from outlast_api.errors import InputError
 from outlast_core.data import files
+from outlast_core.data.formats import format_of
 from outlast_core.data.listing import list_source
 from outlast_core.data.prepared import Version
 from outlast_corpus.stages.claim import check_finished
@@ -33,11 +34,11 @@ class Input:
 
 def list_documents(uri: str, output: str, blamed: str) -> dict[str, Version]:
     with files.first_reading(blamed):
+        if not format_of(uri) and "::" not in uri and not uri.startswith("http"):
+            check_finished(uri)
         listing = list_source(uri, output)
         if listing.shards:
             raise InputError(f"{uri} holds token shards, not documents")
-        if uri not in listing.texts:
-            check_finished(uri)
     return listing.texts
 
 

@@ -1,6 +1,7 @@
 """A piece is a run of records, each a line of JSON or a row of Parquet, as it was read."""
 
 import json
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
@@ -41,7 +42,9 @@ class Documents:
     def __init__(self, piece: Piece) -> None:
         self.piece = piece
         table = pa.ipc.open_stream(storage.read(piece.uri)).read_all()
-        self.places = table["place"].to_numpy() + np.uint64(piece.lines_before)
+        self.places = np.array(table["place"].to_pylist(), np.uint64) + np.uint64(
+            piece.lines_before
+        )
         self.is_json = piece.unit != "row"
         self.records = table["record"]
         self.bad: dict[int, str] = {}
@@ -50,9 +53,19 @@ class Documents:
 
     def record(self, row: int) -> Any:
         if not self.is_json:
-            return self.records[row].as_py()
+            try:
+                return self.records[row].as_py()
+            except (ValueError, OverflowError) as error:
+                raise InputError(f"{self._name(row)}: a value cannot be read ({error})") from None
         line = self.records[row].as_py().decode(errors="surrogateescape")
-        return parse_line(*self.piece.locate(int(self.places[row])), line)
+        return parse_line(*self.locate(row), line)
+
+    def locate(self, row: int) -> tuple[str, int]:
+        return self.piece.locate(int(self.places[row]))
+
+    def _name(self, row: int) -> str:
+        uri, line = self.locate(row)
+        return f"{uri}, {self.piece.unit} {line}"
 
     def _candidates(self) -> list[Any]:
         """The texts that can be had quickly."""
@@ -60,7 +73,7 @@ class Documents:
         if self.is_json:
             return [_field_of(line, field) for line in self.records.to_pylist()]
         columns = pa.Table.from_struct_array(self.records)
-        if field in columns.column_names and not pa.types.is_nested(columns[field].type):
+        with suppress(KeyError, ValueError, OverflowError):
             return list(columns[field].to_pylist())
         return [None] * len(columns)
 
@@ -68,11 +81,10 @@ class Documents:
         if isinstance(candidate, str):
             return candidate
         # A job's own reader decides, and words the error.
-        uri, line = self.piece.locate(int(self.places[row]))
         field = self.piece.source.text_field
         try:
             record = {field: as_text(candidate)} if type(candidate) is bytes else self.record(row)
-            return text_of(record, field, f"{uri}, {self.piece.unit} {line}")
+            return text_of(record, field, self._name(row))
         except InputError as error:
             if not self.piece.skips_bad_records:
                 raise

@@ -155,7 +155,7 @@ def _listed(documents: Documents, verdicts: dict[int, Verdict]) -> bytes:
     table = csv.writer(content, lineterminator="\n")
     table.writerow(["file", "line", "id", "reason", "detail"])
     for row, verdict in sorted(verdicts.items()):
-        place = documents.piece.locate(int(documents.places[row]))
+        place = documents.locate(row)
         table.writerow([*place, _id(documents, row), verdict.reason, verdict.detail])
     return content.getvalue().encode(errors="backslashreplace")
 

@@ -43,6 +43,7 @@ class _Span:
     file: int
     uri: str
     version: Version
+    text_field: str
     start: int = 0
     stop: int | None = None
 
@@ -68,7 +69,7 @@ def split(stage: Stage, skip_bad_records: bool) -> list[Piece]:
     save_file_names(stage.work, [uri for each in stage.inputs for uri in each.files])
     numbers, plan = count(), list[tuple[int, list[_Span]]]()
     for index, each in enumerate(stage.inputs):
-        wholes = [_Span(next(numbers), *file) for file in each.files.items()]
+        wholes = [_Span(next(numbers), *file, each.text_field) for file in each.files.items()]
         plan += [(index, spans) for spans in _tasks(wholes, size)]
     tasks = [partial(_copy, s, f"{stage.work}/pieces/{n}", size) for n, (_, s) in enumerate(plan)]
     pieces: list[Piece] = []
@@ -141,7 +142,8 @@ def _copy(spans: list[_Span], prefix: str, size: int) -> _Copied:
             if not rows.numbers:
                 continue
             places = np.array(rows.numbers, np.uint64) + np.uint64(span.file << LINE_BITS)
-            batch = pa.record_batch({"place": places, "record": rows.records})
+            column = pa.Array.from_buffers(pa.uint64(), len(places), [None, pa.py_buffer(places)])
+            batch = pa.RecordBatch.from_arrays([column, rows.records], ["place", "record"])
             # A range ends a little past its size, and that rest should not be a piece.
             is_full = held_bytes >= size * 1.25 or held_records >= _PIECE_RECORDS
             if held and (is_full or (rows.unit, batch.schema) != (unit, held[0].schema)):
@@ -162,7 +164,7 @@ def _read(span: _Span) -> Iterator[_Rows]:
         if kind == "parquet":
             yield from _parquet_rows(span, file)
         elif kind != "json":
-            yield _Rows("line", [1], _as_json([_whole_text(span.uri, file)]), 1)
+            yield _Rows("line", [1], _as_json([_whole_text(span, file)]), 1)
         elif span.stop is None and _starts_array(span.uri, file):
             items = enumerate(json_records(span.uri, file, MAX_RECORD_BYTES), 1)
             for some in batched(items, 64, strict=False):
@@ -195,7 +197,7 @@ def _json_lines(span: _Span, file: IO[bytes]) -> Iterator[_Rows]:
         lines = [line.removeprefix(codecs.BOM_UTF8).strip() for line in block.splitlines()]
         numbers = [number for number, line in enumerate(lines, last + 1) if line]
         last += len(lines)
-        yield _Rows("line", numbers, pa.array(filter(None, lines), pa.large_binary()), last)
+        yield _Rows("line", numbers, _binary(list(filter(None, lines))), last)
 
 
 def _rest_of_line(uri: str, file: IO[bytes], at: int) -> bytes:
@@ -213,19 +215,27 @@ def _parquet_rows(span: _Span, file: IO[bytes]) -> Iterator[_Rows]:
             yield _Rows("row", list(range(first, last + 1)), batch.to_struct_array(), last)
 
 
-def _whole_text(uri: str, file: IO[bytes]) -> dict[str, str]:
-    text = ""
-    for document in read_documents(uri, file, "text"):
+def _whole_text(span: _Span, file: IO[bytes]) -> dict[str, str]:
+    uri, text = span.uri, ""
+    for document in read_documents(uri, file, span.text_field):
         for block in document:
             text += block
             if len(text) > MAX_RECORD_BYTES:
                 raise _too_long(f"{uri}, which is one document,")
-    return {"id": uri, "text": text}
+    return {"id": uri, span.text_field: text}
 
 
 def _as_json(records: list[Any]) -> pa.Array:
     lines = (json.dumps(record, ensure_ascii=False) for record in records)
-    return pa.array([line.encode(errors="backslashreplace") for line in lines], pa.large_binary())
+    return _binary([line.encode(errors="backslashreplace") for line in lines])
+
+
+def _binary(values: list[bytes]) -> pa.Array:
+    """`pa.array` would import pandas, if it is there, which takes each worker a second."""
+    buffers = np.cumsum([0, *map(len, values)]), b"".join(values)
+    return pa.Array.from_buffers(
+        pa.large_binary(), len(values), [None, *map(pa.py_buffer, buffers)]
+    )
 
 
 def _too_long(what: str) -> InputError:

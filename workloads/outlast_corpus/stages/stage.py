@@ -13,7 +13,7 @@ from pydantic_core import to_json, to_jsonable_python
 from outlast_api.errors import InputError, OutlastError
 from outlast_core import storage
 from outlast_core.data import files
-from outlast_corpus.stages.claim import WORK, Claim, digest, results_in, take
+from outlast_corpus.stages.claim import WORK, Claim, digest, remove_all, results_in, take
 from outlast_corpus.stages.inputs import Input
 from outlast_corpus.stages.workers import Workers
 
@@ -67,7 +67,7 @@ class Stage:
             self._claim = self._claim.model_copy(update=done)
             self._claim.save(self.output)
         storage.remove_drafts(self.output)
-        storage.remove(storage.join(self.output, WORK))
+        remove_all(self.output, [WORK])
         return TypeAdapter(kind).validate_python(self._claim.report)
 
     def step[T](self, label: str, tasks: Sequence[Callable[[], T]], kind: type[T]) -> list[T]:
