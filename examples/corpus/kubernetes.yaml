@@ -28,6 +28,7 @@ spec:
             - {name: POD_IP, valueFrom: {fieldRef: {fieldPath: status.podIP}}}
             - {name: RAY_AUTH_MODE, value: token}
             - {name: HOME, value: /tmp}
+            - {name: USER, value: outlast}
           envFrom: [{secretRef: {name: corpus}}, {secretRef: {name: s3}}]
           resources: {requests: {cpu: "8", memory: 16Gi}} # it trains the tokenizer
           securityContext: {allowPrivilegeEscalation: false, capabilities: {drop: [ALL]}}
@@ -66,6 +67,7 @@ spec:
             - {name: CORES, valueFrom: {resourceFieldRef: {resource: requests.cpu}}}
             - {name: RAY_AUTH_MODE, value: token}
             - {name: HOME, value: /tmp}
+            - {name: USER, value: outlast}
           envFrom: [{secretRef: {name: corpus}}, {secretRef: {name: s3}}]
           resources: {requests: {cpu: "8", memory: 16Gi}}
           securityContext: {allowPrivilegeEscalation: false, capabilities: {drop: [ALL]}}

@@ -11,6 +11,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from outlast_api.errors import InputError
+from outlast_core import storage
 from outlast_corpus.stages import splitting
 from tests.corpus.jobs import json_lines, put
 from tests.corpus.pipeline.runs import corpus, kept, removed, results, sentences, write_records
@@ -34,6 +35,16 @@ LINES = json_lines(TEXTS)
 def test_each_way_to_save_json_gives_the_same(tmp_path, small_pieces, name, content):
     corpus("dedup", put(tmp_path / name, content), "-o", tmp_path / "out")
     assert kept(tmp_path / "out") == [{"id": n, "text": text} for n, text in enumerate(TEXTS)]
+
+
+def test_ranges_of_a_file_in_s3_give_what_a_local_file_gives(tmp_path, small_pieces, s3):
+    source = put(tmp_path / "in.jsonl", LINES + LINES)
+    storage.upload(source, f"{s3}/in/a.jsonl")
+    corpus("dedup", f"{s3}/in", "-o", f"{s3}/out", "--no-near")
+    corpus("dedup", f"{s3}/in", "-o", f"{s3}/out", "--overwrite")
+    corpus("dedup", source, "-o", tmp_path / "out")
+    assert results(f"{s3}/out") == results(tmp_path / "out") != {}
+    assert ".work" not in storage.names(f"{s3}/out")
 
 
 def test_parquet_keeps_its_columns_and_their_types(tmp_path, small_pieces):

@@ -95,6 +95,9 @@ def ray_cluster(s3, monkeypatch):
         address = f"127.0.0.1:{probe.getsockname()[1]}"
     monkeypatch.setenv("RAY_AUTH_MODE", "token")
     monkeypatch.setenv("RAY_AUTH_TOKEN", token := secrets.token_hex(32))
+    # Ray's own limits are too short for a busy machine.
+    monkeypatch.setenv("RAY_agent_register_timeout_ms", "400000")
+    monkeypatch.setenv("RAY_worker_register_timeout_seconds", "400")
     head = RaySettings(token=token, address="127.0.0.1", folder=new_folder(), gcs_address=address)
     with ExitStack() as stack:
         stack.callback(RayProcess(head).stop)

@@ -4,6 +4,7 @@ JSON is not parsed here, so that even one compressed stream can keep many cores 
 """
 
 import codecs
+import io
 import json
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -171,7 +172,9 @@ def _read(span: _Span) -> Iterator[_Rows]:
                 records = _as_json([record for _, (_, record) in some])
                 yield _Rows("item", [number for number, _ in some], records, some[-1][0])
         else:
-            yield from _json_lines(span, unpacked(span.uri, file))
+            # The `readline` of a store's file takes no limit, and is slow.
+            raw: Any = unpacked(span.uri, file)
+            yield from _json_lines(span, io.BufferedReader(raw))
 
 
 def _starts_array(uri: str, file: IO[bytes]) -> bool:
