@@ -1,9 +1,11 @@
 import json
 import os
+import pickle
 import subprocess
 import sys
 import unicodedata
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import example, given
@@ -11,7 +13,10 @@ from hypothesis import strategies as st
 from tokenizers import Tokenizer
 
 from outlast_api.errors import InputError
+from outlast_corpus.pipeline.shards import NamedTokenizer, tokenize
+from outlast_corpus.stages.inputs import Input
 from outlast_corpus.stages.settings import BEGIN_TOKEN, END_TOKEN, TokenizerSettings
+from outlast_corpus.stages.stage import Session
 from tests.corpus.jobs import json_lines, prepare, put, stored_tokens, with_vocab
 from tests.corpus.pipeline.runs import corpus, results
 from tests.paths import python_path
@@ -90,6 +95,16 @@ def test_shards_are_a_job_s_own_and_spelt_special_tokens_stay_text(folder, token
     assert ids == stored_tokens(own, tmp_path / "b")
     assert [n for n in ids if n >= 1000] == [1000, 1001] * len(TEXTS)
     assert tokenizer.decode(ids) == "".join(TEXTS)
+
+
+def test_tasks_for_a_cluster_give_the_same_shards(folder, tmp_path):
+    def run(tasks):
+        return enumerate(pickle.loads(pickle.dumps(task))() for task in tasks)
+
+    inputs = [Input("in").found_at(str(folder / "in.jsonl"), str(tmp_path), "in")]
+    named = NamedTokenizer.checked(str(folder / "trained"), None)
+    tokenize(inputs, str(tmp_path), named, Session(SimpleNamespace(local_cores=None, run=run)))
+    assert results(tmp_path) == results(folder / "tokens") != {}
 
 
 def test_errors_name_options_and_lines_and_no_job_s_fields(folder, tmp_path):

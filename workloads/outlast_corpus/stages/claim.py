@@ -48,7 +48,7 @@ def digest(value: object) -> str:
 
 def take(output: str, wanted: Claim, reads: Iterable[str], overwrite: bool) -> Claim:
     """The claim that now holds: an earlier one, if that was for the same run."""
-    _check_apart(output, reads)
+    check_apart(output, reads)
     with files.first_reading("output"):
         earlier = _read(output)
         if earlier is None:
@@ -121,10 +121,10 @@ def _check_empty(output: str) -> None:
             raise InputError(f"{output} already holds {name}; choose a new or empty folder")
 
 
-def _check_apart(output: str, reads: Iterable[str]) -> None:
+def check_apart(output: str, reads: Iterable[str]) -> None:
     inside = canonical(output).rstrip("/") + "/"
     for uri in reads:
-        if canonical(uri).startswith(inside):
+        if f"{canonical(uri)}/".startswith(inside):
             raise InputError(f"output: {output} holds the input {uri}; choose another folder")
 
 

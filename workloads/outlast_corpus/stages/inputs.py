@@ -8,7 +8,7 @@ from outlast_core.data import files
 from outlast_core.data.formats import format_of
 from outlast_core.data.listing import list_source
 from outlast_core.data.prepared import Version
-from outlast_corpus.stages.claim import check_finished
+from outlast_corpus.stages.claim import check_apart, check_finished
 from outlast_corpus.stages.settings import Kind
 
 
@@ -33,6 +33,7 @@ class Input:
 
 
 def list_documents(uri: str, output: str, blamed: str) -> dict[str, Version]:
+    check_apart(output, [uri])
     with files.first_reading(blamed):
         if not format_of(uri) and "::" not in uri and not uri.startswith("http"):
             check_finished(uri)
