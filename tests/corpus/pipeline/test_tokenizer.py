@@ -119,13 +119,18 @@ def test_errors_name_options_and_lines_and_no_job_s_fields(folder, tmp_path):
         )
 
 
+# The package as a whole fails on torch 2.16, so only its reader and writer are loaded.
 MEGATRON = """
-import json, sys, torch, numpy
+import json, sys, types, megatron, numpy
+for name in "torch", "megatron.core", "megatron.core.utils":
+    sys.modules[name] = types.ModuleType(name)
+sys.modules["megatron.core"].__path__ = [megatron.__path__[0] + "/core"]
+sys.modules["megatron.core.utils"].log_single_rank = lambda *_: None
 from megatron.core.datasets.indexed_dataset import IndexedDataset, IndexedDatasetBuilder
 ours, theirs = IndexedDataset(sys.argv[1]), IndexedDatasetBuilder(sys.argv[2] + ".bin", numpy.int32)
 documents = [ours[n].tolist() for n in ours.document_indices[:-1].tolist()]
 for ids in documents:
-    theirs.add_document(torch.tensor(ids), [2, len(ids) - 2])
+    theirs.add_document(ids, [2, len(ids) - 2])
 theirs.finalize(sys.argv[2] + ".idx")
 print(json.dumps(documents))
 """
