@@ -124,6 +124,7 @@ MEGATRON = """
 import json, sys, types, megatron, numpy
 for name in "torch", "megatron.core", "megatron.core.utils":
     sys.modules[name] = types.ModuleType(name)
+sys.modules["torch"].utils = types.SimpleNamespace(data=types.SimpleNamespace(Dataset=object))
 sys.modules["megatron.core"].__path__ = [megatron.__path__[0] + "/core"]
 sys.modules["megatron.core.utils"].log_single_rank = lambda *_: None
 from megatron.core.datasets.indexed_dataset import IndexedDataset, IndexedDatasetBuilder
