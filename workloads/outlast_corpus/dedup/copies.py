@@ -36,7 +36,7 @@ def keys(words: Words, places: Hashes, threshold: float | None) -> Rows:
     bands = _HASHES // width
     weighted = (signatures * _SEEDS)[:, : bands * width].reshape(-1, bands, width)
     near = np.zeros((len(documents), bands), KEY)
-    near["key"] = mixed(weighted.sum(axis=2)) & ~np.uint64(1)
+    near["key"] = mixed(weighted.sum(axis=2, dtype=np.uint64)) & ~np.uint64(1)
     near["place"] = places[documents, None]
     near["sketch"] = _sketches(signatures)[:, None]
     return np.concatenate([exact, near.ravel()])

@@ -32,7 +32,7 @@ class Evaluations:
         """For each document that overlaps a record, that record's place."""
         openings, starts = words.grams(_LEAST_WORDS)
         starts = starts[self._sieve[_sieved(openings)]]
-        found = {}
+        found: dict[int, int] = {}
         for length in range(_LEAST_WORDS, _WORDS + 1):
             starts = starts[starts + length <= words.firsts[words.documents[starts] + 1]]
             hashes = words.spans(starts, starts + length)
@@ -44,7 +44,7 @@ class Evaluations:
 
 
 def write_index(uris: list[str], index: str) -> None:
-    places, texts, owners = [], [], []
+    places, texts, owners = list[str](), list[str](), list[int]()
     for uri in uris:
         before = len(texts)
         with files.first_reading("evaluations"), files.reading(uri) as file:

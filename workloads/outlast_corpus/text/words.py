@@ -86,7 +86,7 @@ def _powers(count: int) -> tuple[Hashes, Hashes]:
 
 def _new_powers(count: int) -> tuple[Hashes, Hashes]:
     rising, falling = (np.full(count, base, np.uint64).cumprod() for base in (_BASE, _INVERSE))
-    return rising, falling
+    return rising.view(np.uint64), falling.view(np.uint64)
 
 
 _usual_powers = cache(_new_powers)
