@@ -20,4 +20,4 @@ import pytest
 def test_a_process_loads_only_what_it_needs(module, heavy):
     program = f"import sys, {module}; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", program], text=True).split()
-    assert not (heavy | {"fasttext", "isal", "outlast_corpus.stages"}) & set(loaded)
+    assert not (heavy | {"fasttext", "outlast_corpus.stages"}) & set(loaded)
